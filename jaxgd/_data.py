@@ -1,0 +1,158 @@
+"""Arrays from data as people hold it: lists, pandas objects and masked arrays."""
+
+import numbers
+from collections.abc import Hashable, Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ._pytree import PyTree, is_array, is_traced
+
+
+@jax.tree_util.register_pytree_with_keys_class
+class Table:
+    """The numeric columns of a DataFrame, read as `t["a"]`, `t.a`, `t[["a", "b"]]` or `t @ w`."""
+
+    def __init__(self, columns: dict[Hashable, Any]) -> None:
+        self._columns = columns
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], tuple[Hashable, ...]]:
+        items = [(jax.tree_util.DictKey(name), column) for name, column in self._columns.items()]
+        return items, tuple(self._columns)
+
+    @classmethod
+    def tree_unflatten(cls, names: tuple[Hashable, ...], columns: Iterable[Any]) -> "Table":
+        return cls(dict(zip(names, columns)))
+
+    def __getitem__(self, name: Any) -> Any:
+        if isinstance(name, list):
+            return Table({one: self[one] for one in name})
+        if name not in self._columns:
+            raise KeyError(f"no numeric column {name!r}; there are {list(self._columns)}")
+        return self._columns[name]
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name not in self._columns:
+            raise AttributeError(f"the DataFrame has no numeric column {name!r}")
+        return self[name]
+
+    def to_numpy(self) -> jax.Array:
+        return jnp.stack(list(self._columns.values()), axis=-1)
+
+    values = property(to_numpy)
+
+    def __matmul__(self, other: Any) -> jax.Array:
+        return self.to_numpy() @ other
+
+
+def is_pandas(value: Any) -> bool:
+    return type(value).__module__.startswith("pandas") and hasattr(value, "to_numpy")
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, numbers.Number) and not isinstance(value, bool)
+
+
+def is_numeric_list(value: Any) -> bool:
+    """Whether this is a list of numbers, or of such lists, which stands for one array."""
+
+    def is_entry(item: Any) -> bool:
+        is_scalar = isinstance(item, numbers.Number) or (is_array(item) and not item.shape)
+        return is_scalar or item is None or is_numeric_list(item)
+
+    if type(value) is not list or not all(map(is_entry, value)):
+        return False
+    return not value or any(item is not None for item in value)
+
+
+def is_data(value: Any) -> bool:
+    """Whether a node of a tree stands for one array."""
+    return is_array(value) or is_pandas(value) or is_numeric_list(value)
+
+
+def as_array(value: Any, name: str) -> Any:
+    """A NumPy or JAX array of numbers, in which missing entries are NaN. It copies only if it must."""
+    if isinstance(value, jax.Array):
+        return value
+    if isinstance(value, list | tuple) and is_traced(value):
+        return jnp.asarray(value)
+    if is_pandas(value):
+        value = _from_pandas(value)
+    if isinstance(value, list | tuple) and any(map(np.ma.isMaskedArray, value)):
+        value = np.ma.stack(value)
+    if np.ma.is_masked(value):
+        return value.astype(np.result_type(value.dtype, 1.0)).filled(np.nan)
+    try:
+        array = np.asarray(value)
+        if array.dtype == object:
+            array = array.astype(float)
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"{name} is not a rectangular array of numbers: {error}") from None
+    if array.dtype.kind in "mM":
+        raise TypeError(
+            f"{name} holds dates or durations, whose unit is ambiguous. Convert them to numbers, "
+            "as in (t - t[0]) / np.timedelta64(1, 's')."
+        )
+    if array.dtype.kind in "SUT":
+        raise TypeError(f"{name} holds text, not numbers")
+    if not array.dtype.isnative:
+        return array.astype(array.dtype.newbyteorder("="))
+    return array.view()  # JAX reuses its last conversion of an array object, whatever the dtype
+
+
+def _from_pandas(value: Any) -> np.ndarray:
+    if np.any(value.isna()) and not any(d.kind in "mM" for d in _dtypes(value)):
+        return value.astype("Float64").to_numpy(float, na_value=np.nan)
+    return value.to_numpy()
+
+
+def _dtypes(value: Any) -> list[Any]:
+    return list(value.dtypes) if value.ndim == 2 else [value.dtype]
+
+
+def as_arrays(tree: PyTree, name: str) -> PyTree:
+    """Convert the data in a tree. A DataFrame becomes a `Table`; other leaves are left alone."""
+
+    def convert(value: Any) -> Any:
+        if is_pandas(value) and value.ndim == 2:
+            numeric = (key for key, dtype in value.dtypes.items() if _is_numeric(dtype))
+            return Table({key: as_array(value[key], f"{name}[{key!r}]") for key in numeric})
+        return as_array(value, name) if is_data(value) or isinstance(value, range) else value
+
+    return jax.tree.map(convert, tree, is_leaf=is_data)
+
+
+def _is_numeric(dtype: Any) -> bool:
+    return getattr(dtype, "categories", np.empty(0, object)).dtype.kind in "iuf" or (
+        dtype.kind in "biufc"
+    )
+
+
+def refuse_gaps(tree: PyTree, name: str) -> None:
+    """Refuse masked entries and pandas gaps, where nothing says what they should mean."""
+    for leaf in jax.tree.leaves(tree):
+        if np.ma.is_masked(leaf) or (is_pandas(leaf) and leaf.ndim == 1 and leaf.isna().any()):
+            raise ValueError(
+                f"{name} has masked or missing entries. Drop or fill them, or use jaxgd.fit, "
+                "which leaves such rows out."
+            )
+
+
+def refuse_misaligned(**named: PyTree) -> None:
+    """Refuse pandas objects that hold the same labels in different orders."""
+    indexed = [
+        (name, leaf.index)
+        for name, tree in named.items()
+        for leaf in jax.tree.leaves(tree, is_leaf=lambda node: type(node) is list)
+        if is_pandas(leaf) and hasattr(leaf, "index")
+    ]
+    for name, index in indexed[1:]:
+        first_name, first = indexed[0]
+        if len(index) == len(first) and not index.equals(first) and index.isin(first).all():
+            raise ValueError(
+                f"{first_name} and {name} have the same index labels in different orders, so rows "
+                "could pair by label or by position. Use .reindex(...) for the first, or "
+                ".to_numpy() for the second."
+            )

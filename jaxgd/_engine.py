@@ -1,0 +1,143 @@
+"""Solve a batch so that finished problems stop costing time."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.tree_util import PyTreeDef
+
+from . import _kernel, _linalg, _loop
+from ._loop import Run, Solution
+from ._methods.lm import LevenbergMarquardt
+from ._task import Job
+
+LANES = 16
+
+
+class Axis(NamedTuple):
+    """One `vmap` around a solve. The mapped leaves carry such axes first, outermost first."""
+
+    size: int
+    mapped: tuple[bool, ...]
+
+
+class Plan(NamedTuple):
+    lanes: int
+    one_kernel: bool
+
+
+def plan(job: Job) -> Plan:
+    """How many problems to tick side by side on a CPU. `job` may hold shapes in place of arrays."""
+    jaxpr = jax.make_jaxpr(_loop.solve_one)(job).jaxpr
+    settings = job.settings
+    # Lanes overlap the latency of tiny problems' scalar logic, and share the cost of dispatch and
+    # of common matrices among problems too large for one kernel. In between, they only add work.
+    if _kernel.fits_one_kernel(jaxpr):
+        is_tiny = settings.layout.size <= _linalg.TINY and not isinstance(settings.method, LevenbergMarquardt)
+        return Plan(LANES if is_tiny and not settings.history else 1, True)
+    return Plan(1 if jaxpr.effects or settings.history or settings.layout.size > 1000 else LANES, False)
+
+
+@functools.lru_cache(maxsize=256)
+def solution_shapes(structure: PyTreeDef, leaves: tuple[Any, ...], x64: bool) -> Solution:
+    """The shapes of one job's solution, found without tracing the tick."""
+
+    def unsolved(job: Job) -> Solution:
+        task = job.task()
+        return _loop.finish(job, task, _loop.start(task))
+
+    return jax.eval_shape(unsolved, structure.unflatten(leaves))
+
+
+def solve_all(structure: PyTreeDef, leaves: Sequence[Any], axes: tuple[Axis, ...], on_cpu: bool) -> Solution:
+    batch = _Batch(structure, leaves, axes)
+    if not on_cpu:
+        return batch.in_lockstep()
+    if not axes:
+        return _kernel.fuse(_loop.solve_one, structure.unflatten(leaves))
+    lanes = plan(jax.eval_shape(batch.job, 0)).lanes if batch.size >= 4 * LANES else 1
+    solutions = _kernel.fuse(
+        lambda leaves: _Batch(structure, leaves, axes).run(lanes), leaves
+    )
+    return jax.tree.map(lambda a: a.reshape(batch.shape + a.shape[1:]), solutions)
+
+
+class _Batch:
+    def __init__(self, structure: PyTreeDef, leaves: Sequence[Any], axes: tuple[Axis, ...]) -> None:
+        self.structure, self.leaves, self.axes = structure, leaves, axes
+        self.shape = tuple(axis.size for axis in axes)
+        self.size = math.prod(self.shape)
+
+    def job(self, number: Any) -> Job:
+        leaves = list(self.leaves)
+        for level, axis in enumerate(self.axes):
+            index = lax.div(number, jnp.asarray(math.prod(self.shape[level + 1 :]), jnp.result_type(number)))
+            index = lax.rem(index, jnp.asarray(axis.size, index.dtype)) if level else index
+            leaves = [_kernel.take(a, index) if m else a for a, m in zip(leaves, axis.mapped)]
+        return self.structure.unflatten(leaves)
+
+    def in_lockstep(self) -> Solution:
+        """An accelerator has room for the whole batch at once."""
+        return over_axes(lambda leaves: _loop.solve_one(self.structure.unflatten(leaves)), self.axes)(list(self.leaves))
+
+    def run(self, lanes: int) -> Solution:
+        shapes = jax.eval_shape(lambda: _loop.solve_one(self.job(0)))
+        solutions = jax.tree.map(lambda s: jnp.zeros((self.size, *s.shape), s.dtype), shapes)
+        if not self.size:
+            return solutions
+        count = jnp.int32(self.size)
+        if self.axes[0].mapped[0]:
+            rows = _linalg.total(self.leaves[0].astype(jnp.float32)).astype(jnp.int32)
+            count = rows * (self.size // self.shape[0])
+        if lanes > 1:
+            return self._in_lanes(lanes, count, solutions)
+        return lax.fori_loop(
+            0, count, lambda i, done: _kernel.put(done, _loop.solve_one(self.job(i)), i), solutions
+        )
+
+    def _in_lanes(self, width: int, count: Array, solutions: Solution) -> Solution:
+        """Tick all lanes until one ends, store its solution, and start the next problem there.
+
+        Once no problem is waiting, a free lane repeats the last one, and is not waited for.
+        """
+        varies = [any(flags) for flags in zip(*(axis.mapped for axis in self.axes))]
+
+        def own_leaves(number: Array) -> list[Any]:
+            leaves = jax.tree.leaves(self.job(jnp.minimum(number, count - 1)))
+            return [leaf if flag else None for leaf, flag in zip(leaves, varies)]
+
+        def job_of(own: list[Any]) -> Job:
+            return self.structure.unflatten(b if a is None else a for a, b in zip(own, self.leaves))
+
+        def load(number: Array) -> tuple[Array, list[Any], Run]:
+            own = own_leaves(number)
+            return number, own, _loop.start(job_of(own).task())
+
+        def refill(carry: tuple[Any, ...]) -> tuple[Any, ...]:
+            (numbers, owns, runs), waiting, solutions = carry
+            runs = lax.while_loop(
+                lambda runs: jnp.all(_loop.is_running(runs)),
+                lambda runs: jax.vmap(lambda own, run: _loop.tick(job_of(own).task(), run))(owns, runs),
+                runs,
+            )
+            lane = jnp.min(jnp.where(_loop.is_running(runs), width, jnp.arange(width, dtype=jnp.int32)))
+            number, own, run = _kernel.take((numbers, owns, runs), lane)
+            solution = _loop.finish(job_of(own), job_of(own).task(), run)
+            solutions = _kernel.put(solutions, solution, jnp.minimum(number, count - 1))
+            return _kernel.put((numbers, owns, runs), load(waiting), lane), waiting + 1, solutions
+
+        lanes = jax.vmap(load)(jnp.arange(width, dtype=jnp.int32))
+        carry = lanes, jnp.int32(width), solutions
+        return lax.while_loop(lambda carry: jnp.min(carry[0][0]) < count, refill, carry)[2]
+
+
+def over_axes(fun: Any, axes: tuple[Axis, ...], extra: int = 0) -> Any:
+    """Map `fun(leaves, *rest)` over the axes. The `extra` further arguments have all of them."""
+    for axis in reversed(axes):
+        in_axes = [0 if mapped else None for mapped in axis.mapped]
+        fun = jax.vmap(fun, (in_axes, *[0] * extra), axis_size=axis.size)
+    return fun

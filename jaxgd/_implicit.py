@@ -1,0 +1,147 @@
+"""Derivatives of a solution by the implicit function theorem. They know nothing of the method.
+
+A minimum satisfies x = P(x − t∇f(x, θ), θ), where P applies the prox and the bounds. With
+D = ∂P and the Hessian H, a change in θ moves it by (I − D + tDH) dx = b, where b is the change in
+the right-hand side at fixed x.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.scipy.sparse.linalg import cg
+from jax.tree_util import PyTreeDef
+
+from ._jaxpr import is_inexact
+from ._linalg import dot, length, norm, reciprocal
+from ._loop import Solution
+from ._pytree import PyTree
+from ._task import Task
+
+DENSE_LIMIT = 100
+
+Linear = Callable[[Array], Array]
+
+
+def tangent(
+    structure: PyTreeDef, leaves: Sequence[Any], tangents: dict[int, Array], solution: Solution
+) -> PyTree:
+    """The tangent of one problem's solution, given those of some of its job's leaves."""
+    inputs = {i: leaves[i] for i in tangents}
+
+    def job_with(inputs: dict[int, Array]) -> Any:
+        return structure.unflatten(inputs.get(i, leaf) for i, leaf in enumerate(leaves))
+
+    task = job_with(inputs).task()
+    layout = task.settings.layout
+    x = layout.flatten(solution.x)
+    grad, hessian_times = lax.stop_gradient(layout.flatten(solution.grad)), task.objective.hessian_times(x)
+    held = task.box.holds(x, grad) if task.box else jnp.zeros(len(x), bool)
+    rate = lax.stop_gradient(_rate(task, held, hessian_times))
+
+    def project(task: Task, point: Array) -> Array:
+        point = task.prox(point, rate)
+        if task.box:
+            point = jnp.where(held, jnp.where(x <= task.box.lower, task.box.lower, task.box.upper), point)
+        return point
+
+    def forward(task: Task) -> Array:
+        return x - rate * jnp.where(held, 0, task.objective.evaluate(x).grad)
+
+    projection = jax.linearize(lambda point: project(task, point), forward(task))[1]
+
+    def curvature(v: Array) -> Array:
+        return rate * jnp.where(held, 0, hessian_times(v))
+
+    def system(v: Array) -> Array:
+        return v - projection(v) + projection(curvature(v))
+
+    if len(x) <= DENSE_LIMIT:
+        solve, solve_transposed, regular = _dense(system, x, task.eps)
+    else:
+        solve, solve_transposed, regular = _matrix_free(projection, curvature, x, task.eps)
+
+    # A failed problem takes no part in the arithmetic, so a caller who masks it out gets no NaN ...
+    ok = solution.success & regular
+    masked = {i: jnp.where(ok, t, 0) for i, t in tangents.items()}
+
+    def fixed_point(inputs: dict[int, Array]) -> Array:
+        task = job_with(inputs).task()
+        return project(task, forward(task))
+
+    b = jax.jvp(fixed_point, (inputs,), (masked,))[1]
+    dx = lax.custom_linear_solve(system, b, lambda _, b: solve(b), lambda _, b: solve_transposed(b))
+
+    def outputs(x: Array, inputs: dict[int, Array]) -> Solution:
+        job = job_with(inputs)
+        task = job.task()
+        end = task.complete(task.objective.evaluate(x))
+        report = job.report(task, end, solution.status)
+        return solution._replace(x=layout.unflatten(x), fun=end.value, grad=layout.unflatten(end.grad), report=report)
+
+    result = jax.jvp(outputs, (x, inputs), (dx, masked))[1]
+
+    # ... and one who does not gets NaN. The path of a run has no derivative at all.
+    anything = sum(jnp.sum(t).real.astype(x.dtype) for t in tangents.values())
+
+    def spoil(tree: PyTree, ok: Array) -> PyTree:
+        return jax.tree.map(lambda t: t + _nan_unless(ok, anything, t) if is_inexact(t) else t, tree)
+
+    path = spoil((result.history, result.oscillation), jnp.bool_(False))
+    result = spoil(result._replace(history=None, oscillation=None), ok)
+    return result._replace(history=path[0], oscillation=path[1])
+
+
+def _rate(task: Task, held: Array, hessian_times: Linear) -> Array:
+    """Any t gives the same derivative. One near the inverse curvature loses the fewest digits."""
+    probe = jnp.where(held, 0, jnp.cos(jnp.arange(len(held), dtype=task.start.dtype)))
+    rate = length(probe) / length(jnp.where(held, 0, hessian_times(probe)))
+    return jnp.where(jnp.isfinite(rate) & (rate > 0), rate, 1)
+
+
+def _dense(system: Linear, x: Array, eps: float) -> tuple[Linear, Linear, Array]:
+    matrix = lax.stop_gradient(jax.vmap(system, out_axes=1)(jnp.eye(len(x), dtype=x.dtype)))
+    # On a unit diagonal, the condition number does not depend on the units of the parameters.
+    scale = reciprocal(jnp.sqrt(jnp.abs(jnp.diagonal(matrix))))
+    inverse = jnp.linalg.inv(matrix * scale * scale[:, None])
+    regular = jnp.max(jnp.abs(jnp.diagonal(inverse))) < eps**-0.75
+    regular &= jnp.all(jnp.isfinite(inverse))
+    inverse = jnp.where(regular, inverse * scale * scale[:, None], 0)
+    return lambda b: dot(inverse, b), lambda b: dot(b, inverse), regular
+
+
+def _matrix_free(projection: Linear, curvature: Linear, x: Array, eps: float) -> tuple[Linear, Linear, Array]:
+    def symmetric(v: Array) -> Array:
+        """The system times D, which conjugate gradients can solve: D − D² + tDHD."""
+        v = projection(v)
+        return v - projection(v - curvature(v))
+
+    def reduced(b: Array) -> Array:
+        b = projection(b)
+        size = norm(b)
+        b *= reciprocal(size)
+        v = cg(symmetric, b, tol=eps**0.75, maxiter=10 * len(x))[0]
+        return jnp.where(norm(symmetric(v) - b) <= eps**0.4, projection(v) * size, jnp.nan)
+
+    def solve(b: Array) -> Array:
+        return b + reduced(b - curvature(b))
+
+    def solve_transposed(b: Array) -> Array:
+        v = reduced(b)
+        return b + v - jax.linear_transpose(curvature, x)(v)[0]
+
+    # A singular system has no solution for a random right-hand side.
+    probe = jax.random.normal(jax.random.key(0), x.shape, x.dtype)
+    return solve, solve_transposed, jnp.all(jnp.isfinite(lax.stop_gradient(reduced(probe))))
+
+
+def _nan_unless(ok: Array, scalar: Array, like: Array) -> Array:
+    """A linear map that gives zero if `ok`, and otherwise NaN except for a cotangent of zero."""
+    return lax.custom_linear_solve(
+        lambda v: v,
+        jnp.broadcast_to(scalar, like.shape).astype(like.dtype),
+        lambda _, v: jnp.where(ok, jnp.zeros_like(v), jnp.nan),
+        lambda _, v: jnp.where(ok | (v == 0), jnp.zeros_like(v), jnp.nan),
+    )

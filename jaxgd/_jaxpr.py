@@ -1,0 +1,102 @@
+"""Questions about traced programs: what they compute, how precisely and at what cost."""
+
+import math
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxprs_in_params
+
+CUSTOM_RULES = frozenset({"custom_jvp_call", "custom_vjp_call"})
+
+
+class Identity:
+    """Hashes by identity, and keeps the object alive so that its identity is never reused."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __hash__(self) -> int:
+        return id(self.value)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Identity) and other.value is self.value
+
+
+def equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
+    """Every equation, nested ones included."""
+    for eqn in jaxpr.eqns:
+        yield eqn
+        for inner in jaxprs_in_params(eqn.params):
+            yield from equations(inner)
+
+
+def size(variable: Any) -> int:
+    return math.prod(getattr(variable.aval, "shape", ()))
+
+
+def fingerprint(jaxpr: Jaxpr) -> Hashable:
+    """A key that is equal for two traces exactly when they compute the same values.
+
+    Custom derivative rules are left out: they are new closures in every trace.
+    """
+    inputs = [*jaxpr.constvars, *jaxpr.invars]
+    numbers = {variable: i for i, variable in enumerate(inputs)}
+
+    def operand(atom: Any) -> Hashable:
+        return (atom.aval, _frozen(atom.val)) if isinstance(atom, Literal) else numbers[atom]
+
+    steps = []
+    for eqn in jaxpr.eqns:
+        params = eqn.params
+        if eqn.primitive.name in CUSTOM_RULES:
+            params = {"call_jaxpr": params["call_jaxpr"]}
+        steps.append((eqn.primitive, _frozen(params), *map(operand, eqn.invars)))
+        for variable in eqn.outvars:
+            numbers[variable] = len(numbers)
+    return tuple(v.aval for v in inputs), tuple(steps), tuple(map(operand, jaxpr.outvars))
+
+
+def _frozen(value: Any) -> Hashable:
+    if isinstance(value, ClosedJaxpr):
+        return fingerprint(value.jaxpr), tuple(map(Identity, value.consts))
+    if isinstance(value, Jaxpr):
+        return fingerprint(value)
+    if isinstance(value, dict):
+        return tuple((name, _frozen(item)) for name, item in value.items())
+    if isinstance(value, tuple | list):
+        return tuple(map(_frozen, value))
+    if isinstance(value, np.ndarray | np.generic | float):
+        return np.shape(value), np.asarray(value).tobytes()
+    return value if isinstance(value, Hashable) else Identity(value)
+
+
+def downstream(jaxpr: Jaxpr, sources: Sequence[bool]) -> Iterator[JaxprEqn]:
+    """The equations that the marked inputs reach through floating-point values."""
+    reached = {variable for variable, marked in zip(jaxpr.invars, sources) if marked}
+    for eqn in jaxpr.eqns:
+        marks = [not isinstance(atom, Literal) and atom in reached for atom in eqn.invars]
+        if any(marks):
+            yield eqn
+            reached.update(v for v in eqn.outvars if is_inexact(v.aval))
+            for inner in jaxprs_in_params(eqn.params):
+                is_call = eqn.primitive.name == "jit"
+                yield from downstream(inner, marks if is_call else [True] * len(inner.invars))
+
+
+def is_inexact(value: Any) -> bool:
+    return hasattr(value, "dtype") and jnp.issubdtype(value.dtype, jnp.inexact)
+
+
+def work(jaxpr: Jaxpr) -> float:
+    """Roughly how many numbers one evaluation touches; infinite if that is unknown."""
+    total = math.inf if jaxpr.effects else 0.0
+    for eqn in jaxpr.eqns:
+        name = eqn.primitive.name
+        inner = sum(map(work, jaxprs_in_params(eqn.params)))
+        if name in ("while", "pure_callback", "jaxgd_solve"):
+            return math.inf
+        repeats = eqn.params["length"] if name == "scan" else 1
+        total += repeats * inner or max(map(size, [*eqn.invars, *eqn.outvars]), default=0)
+    return total

@@ -1,0 +1,134 @@
+"""The one tick: evaluate a trial, let the method advance, commit, and choose the status."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from ._kernel import put
+from ._linalg import length
+from ._methods.base import Outcome, Proposal, Step
+from ._objective import Point
+from ._pytree import PyTree, select
+from ._result import History
+from ._status import Status
+from ._stopping import Scales
+from ._task import Job, Task
+
+
+class Run(NamedTuple):
+    here: Point
+    trial: Array
+    state: Any
+    scales: Scales
+    status: Array
+    nit: Array
+    nfev: Array
+    history: History | None
+
+
+class Solution(NamedTuple):
+    """The end of a run, with `x` and `grad` as lists of leaves."""
+
+    x: list[Array]
+    fun: Array
+    grad: list[Array]
+    report: PyTree
+    success: Array
+    status: Array
+    nit: Array
+    nfev: Array
+    history: History | None
+    oscillation: Array
+
+
+def start(task: Task) -> Run:
+    """Nothing is evaluated yet, so starting is cheap and the objective is compiled once."""
+    x, method, entries = task.start, task.settings.method, task.settings.history
+    zero, count = jnp.zeros((), x.dtype), jnp.int32(0)
+    here = Point(x, zero + jnp.nan, jnp.zeros_like(x), method.empty_model(x))
+    history = None
+    if entries:
+        history = History(*(jnp.zeros((entries, *a.shape), x.dtype) for a in (x, zero, zero)))
+    return Run(here, x, method.init(task), Scales(zero, zero, count), task.status, count, count, history)
+
+
+def is_running(run: Run) -> Array:
+    return run.status == Status.RUNNING
+
+
+def tick(task: Task, run: Run) -> Run:
+    method, before, first = task.settings.method, run.here, run.nfev == 0
+    trial = task.complete(method.evaluate(task, run.trial))
+    step = Step.between(before, trial)
+    accepted = first | (step.finite & method.accepts(task, run.state, step, run.scales))
+    now = select(accepted, trial, before)
+    idle = jnp.where(method.is_idle(task, step), run.scales.idle + 1, 0)
+    scales = Scales(
+        first_value=jnp.where(first, trial.value, run.scales.first_value),
+        reach=jnp.maximum(run.scales.reach, length(now.x)),
+        idle=jnp.where(accepted, idle, run.scales.idle),
+    )
+    outcome = Outcome(step, now, first, accepted, scales)
+    state, proposal = method.propose(task, run.state, outcome)
+
+    stepped = accepted
+    if task.settings.tol is not None:
+        # tol=0 runs every step, so where a search has nowhere to go it takes steps of no length.
+        waits = (task.settings.tol == 0) & proposal.stuck & step.finite
+        stepped, proposal = accepted | waits, proposal._replace(stuck=proposal.stuck & ~waits)
+    nit = run.nit + (stepped & ~first)
+    slope = task.slope(now, proposal.step_size)
+    history = run.history and put(run.history, History(now.x, now.value, slope), nit)
+    status = _judge(task, outcome, proposal, slope, nit)
+    return Run(now, proposal.x, state, scales, status, nit, run.nfev + 1, history)
+
+
+def _judge(task: Task, outcome: Outcome, proposal: Proposal, slope: Array, nit: Array) -> Array:
+    """The only place that chooses a status."""
+    now, trial, scales, tol = outcome.now, outcome.step.trial, outcome.scales, task.settings.tol
+    out_of_steps = nit >= task.settings.max_steps
+    if tol is None:
+        ending = proposal.stuck | out_of_steps | (scales.idle >= task.settings.method.patience)
+        converged = proposal.nearness.settled | (proposal.nearness.close & ending)
+    else:
+        converged = (slope <= tol) & ((tol > 0) | out_of_steps) & proposal.may_be_minimum
+    far = jnp.finfo(now.x.dtype).max ** 0.5 * jnp.maximum(length(task.start), 1)
+    blew_up = (trial.value == -jnp.inf) | (~outcome.step.finite & (now.value > scales.first_value))
+
+    status = jnp.int32(Status.RUNNING)
+    for condition, verdict in (  # a later row overrides an earlier one
+        (out_of_steps, Status.MAX_STEPS),
+        (proposal.stuck, Status.STALLED),
+        (proposal.stuck & ~outcome.step.finite, Status.NON_FINITE),
+        (converged, Status.CONVERGED),
+        ((proposal.stuck & blew_up) | (scales.reach > far), Status.DIVERGED),
+        (outcome.first & ~outcome.step.finite, Status.NON_FINITE),
+    ):
+        status = jnp.where(condition, jnp.int32(verdict), status)
+    return status
+
+
+def finish(job: Job, task: Task, run: Run) -> Solution:
+    unflatten, here, history = task.settings.layout.unflatten, run.here, run.history
+    if history is not None:
+        rows = jnp.minimum(jnp.arange(len(history.fun)), run.nit)
+        history = History(unflatten(history.x[rows]), history.fun[rows], history.grad_norm[rows])
+    return Solution(
+        x=unflatten(here.x),
+        fun=here.value,
+        grad=unflatten(here.grad),
+        report=job.report(task, here, run.status),
+        success=run.status == Status.CONVERGED,
+        status=run.status,
+        nit=run.nit,
+        nfev=run.nfev,
+        history=history,
+        oscillation=jnp.asarray(task.settings.method.oscillation(run.state), here.x.dtype),
+    )
+
+
+def solve_one(job: Job) -> Solution:
+    task = job.task()
+    return finish(job, task, lax.while_loop(is_running, lambda run: tick(task, run), start(task)))

@@ -1,0 +1,88 @@
+"""How residuals add up to an objective, and the weights that give it a Gauss-Newton model."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+# rho(z) for z = (residual / loss_scale)², with scipy's names. Each is z near 0.
+ROBUST: dict[str, Callable[[Array], Array]] = {
+    "huber": lambda z: jnp.where(z <= 1, z, 2 * jnp.sqrt(jnp.maximum(z, 1)) - 1),
+    "soft_l1": lambda z: 2 * z / (jnp.sqrt(1 + z) + 1),
+    "cauchy": jnp.log1p,
+    "arctan": jnp.arctan,
+}
+
+
+class Loss:
+    """Half the sum of squares."""
+
+    def value(self, residual: Array, sum_of_squares: Array | None = None) -> Array:
+        return (jnp.sum(jnp.square(residual)) if sum_of_squares is None else sum_of_squares) / 2
+
+    def length(self, residual: Array, norm: Array) -> Array:
+        return norm
+
+    def reweigh(self, residual: Array) -> tuple[Array | None, Array]:
+        """Row weights w and residuals s: the gradient is (wJ)ᵀs and the Hessian near (wJ)ᵀ(wJ)."""
+        return None, residual
+
+
+class _Weighted(Loss):
+    def length(self, residual: Array, norm: Array) -> Array:
+        return jnp.sqrt(2 * self.value(residual))
+
+
+class Robust(_Weighted):
+    """The sum of scale² rho((residual / scale)²) / 2."""
+
+    def __init__(self, name: str, scale: Array) -> None:
+        self.rho = ROBUST[name]
+        self.scale = scale
+
+    def value(self, residual: Array, sum_of_squares: Array | None = None) -> Array:
+        return jnp.sum(self.rho(jnp.square(residual / self.scale))) * jnp.square(self.scale) / 2
+
+    def derivatives(self, residual: Array) -> tuple[Array, Array]:
+        """For each term: its slope over the residual, and its second derivative."""
+
+        def slope(z: Array) -> Array:
+            return jax.jvp(self.rho, (z,), (jnp.ones_like(z),))[1]
+
+        z = jnp.square(residual / self.scale)
+        first, second = jax.jvp(slope, (z,), (2 * z,))
+        return first, first + second
+
+    def reweigh(self, residual: Array) -> tuple[Array, Array]:
+        slope, curvature = self.derivatives(residual)
+        # Outliers have no positive curvature of their own; lend them some, so the model has a floor.
+        weight = jnp.sqrt(jnp.maximum(curvature, slope / 4))
+        return weight, jnp.where(weight > 0, slope * residual / weight, 0)
+
+
+class Poisson(_Weighted):
+    """Half the deviance of `counts`. Its "residuals" are the expected counts."""
+
+    def __init__(self, counts: Array) -> None:
+        self.counts = counts
+
+    def value(self, residual: Array, sum_of_squares: Array | None = None) -> Array:
+        excess, seen = residual - self.counts, self.counts > 0
+        counts = jnp.where(seen, self.counts, 1)
+        ratio = jnp.where(seen, residual, 1) / counts
+        # With the rounded ratio in both places, its rounding error cancels.
+        terms = jnp.where(seen, counts * (ratio - 1 - jnp.log(ratio)), excess)
+        return jnp.sum(jnp.where(residual < 0, jnp.nan, terms))
+
+    def reweigh(self, residual: Array) -> tuple[Array, Array]:
+        positive = residual > 0
+        weight = positive / jnp.sqrt(jnp.where(positive, residual, 1))
+        return weight, (residual - self.counts) * weight
+
+
+def check_loss(name: str, scale: float, extra: tuple[str, ...] = ()) -> None:
+    if name not in (known := ("linear", *ROBUST, *extra)):
+        raise ValueError(f"loss must be one of {', '.join(known)}, not {name!r}")
+    if jnp.ndim(scale) or not (isinstance(scale, jax.core.Tracer) or 0 < scale < float("inf")):
+        raise ValueError(f"loss_scale must be one positive number, not {scale!r}")

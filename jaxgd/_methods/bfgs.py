@@ -1,0 +1,194 @@
+"""BFGS on a square root of the inverse Hessian, with an audit before it claims a minimum."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from .._linalg import dot, length, reciprocal
+from .._objective import Point
+from .._pytree import record, select
+from .._stopping import Scales, nearness, noise
+from .._task import Task
+from . import line_search
+from .base import Outcome, Proposal, Step
+from .line_search import LineSearchMethod, Search
+
+SEARCHING = -1
+
+
+class State(NamedTuple):
+    root: Array
+    """Z, with ZZᵀ the inverse Hessian."""
+    search: Search
+    unit: Array
+    """The unit vector that Z maps onto the search direction."""
+    scaled: Array
+    """Whether Z has met any curvature yet."""
+    column: Array
+    """The column of Z that the audit is probing; `SEARCHING` before it, and n after."""
+    size: Array
+    """The recent magnitude of each variable."""
+    pinned: Array | None
+    """For a variable on a bound, the length that its row of Z had; otherwise 0."""
+
+
+@record
+class BFGS(LineSearchMethod):
+    """The quasi-Newton method of Broyden, Fletcher, Goldfarb and Shanno.
+
+    It steps along −H∇f. After a step s that changes the gradient by y, with ρ = 1 / sᵀy,
+    H ← (I − ρsyᵀ) H (I − ρysᵀ) + ρssᵀ. Memory and time per step grow as n².
+
+    H knows nothing about directions that the run has not moved in. So before it claims a minimum,
+    the method probes the gradient along n conjugate directions. That makes H exact, shows up
+    saddles and flat valleys, and needs no second derivative. The run goes on if it finds either.
+
+    >>> import jaxgd
+    >>> r = jaxgd.minimize(lambda x: (x - 2) ** 4 + x**2, 0.0, method=jaxgd.BFGS())
+    >>> print(f"{r.x:.4f}")
+    1.1649
+    """
+
+    name = "BFGS"
+
+    def workspace(self, n: int, residuals: int) -> float:
+        return 4 * n * n
+
+    def init(self, task: Task) -> State:
+        x = task.start
+        return State(
+            root=jnp.eye(len(x), dtype=x.dtype),
+            search=Search.empty(x),
+            unit=jnp.zeros_like(x),
+            scaled=jnp.bool_(False),
+            column=jnp.int32(SEARCHING),
+            size=jnp.abs(x),
+            pinned=task.box and jnp.zeros_like(x),
+        )
+
+    def accepts(self, task: Task, state: State, step: Step, scales: Scales) -> Array:
+        is_lower = step.rise < -noise(step.before.value, task.eps)
+        return jnp.where(
+            _is_probing(state),
+            is_lower & ((step.curvature <= 0) | (state.search.rejections > 0)),
+            super().accepts(task, state, step, scales),
+        )
+
+    def propose(self, task: Task, state: State, outcome: Outcome) -> tuple[State, Proposal]:
+        now, scales, eps, n = outcome.now, outcome.scales, task.eps, len(task.start)
+        probed = _is_probing(state) & ~outcome.accepted
+        root, learned = _update(task, state, outcome, probed)
+        curvature = outcome.step.curvature
+        root, pinned = _respect_bounds(task, root, state.pinned, now, learned)
+        size = jnp.where(outcome.accepted, jnp.maximum(jnp.abs(now.x), state.size / 2), state.size)
+
+        whitened = dot(now.grad, root)
+        newton, twice_gain = -dot(root, whitened), dot(whitened, whitened)
+        near = nearness(now, newton, twice_gain / 2, scales, eps)
+        concave = ~outcome.first & ~probed & (curvature <= 0)
+        shorter, failed = line_search.backtrack(task, state.search, outcome)
+        backtracking = ~outcome.accepted & ~probed
+
+        # A probe that finds no upward curvature is repeated further out, while there is room.
+        probe = state.search
+        further = probe._replace(alpha=probe.alpha * 100, rejections=probe.rejections + 1)
+        has_room = probe.alpha < line_search.landing(task, now.x, probe.direction)
+        repeat = probed & outcome.step.finite & (curvature <= 0) & has_room & (probe.rejections < 3)
+
+        # An audit holds for as long as the point stays put.
+        moved = outcome.accepted & (scales.idle == 0) & ~(near.close & (state.column == n))
+        column = jnp.where(moved | (outcome.accepted & _is_probing(state)), SEARCHING, state.column)
+        exhausted = (backtracking & failed) | (scales.idle >= jnp.where(column == n, 20, 3))
+        advance = (probed & ~repeat) | ((column == SEARCHING) & (near.settled | exhausted))
+        stuck = (column == n) & exhausted
+        column = jnp.where(advance, _next_column(task, now, column), column)
+
+        onward = line_search.begin(newton, state.search, outcome, concave)
+        search = select(backtracking & ~advance, shorter, onward)
+        unit = jnp.where(backtracking & ~advance, state.unit, -whitened * lax.rsqrt(twice_gain))
+        probing = (column > SEARCHING) & (column < n)
+        fresh_probe, axis = _probe(task, root, column, outcome, size)
+        search = select(probing, select(repeat, further, fresh_probe), search)
+        unit = jnp.where(probing, jnp.where(repeat, state.unit, axis), unit)
+
+        state = State(root, search, unit, state.scaled | learned, column, size, pinned)
+        return state, Proposal(search.point(task, now.x), near.provided(column == n), stuck)
+
+
+def _is_probing(state: State) -> Array:
+    return (state.column > SEARCHING) & (state.column < len(state.unit))
+
+
+def _update(task: Task, state: State, outcome: Outcome, probed: Array) -> tuple[Array, Array]:
+    """The BFGS update, which on Z has rank one, and whether the step could be used for it."""
+    (before, trial, step, *_), now = outcome.step, outcome.now
+    change, curvature = trial.grad - before.grad, outcome.step.curvature
+    learned = (outcome.accepted | probed) & outcome.step.finite & (curvature > 0)
+    learned &= ~line_search.is_rounding(task, outcome.step)
+    # A step that the bounds bent no longer lies along Z times `unit`.
+    learned &= state.search.alpha <= line_search.landing(task, before.x, state.search.direction)
+
+    whitened = dot(change, state.root)
+    fit = jnp.sqrt(curvature / dot(whitened, whitened))
+    # BFGS is slow to enlarge an H that is too small, and quick to shrink one that is too large.
+    scale = jnp.where(state.scaled, jnp.where(probed, 1, jnp.clip(fit, 1, 10)), fit)
+    learned &= jnp.isfinite(fit)
+    weights = state.unit * lax.rsqrt(curvature) - scale * whitened / curvature
+
+    first_rate = line_search.first_rate(now, task.free(now, now.grad), task.eps)
+    scale = jnp.where(learned, scale, jnp.where(outcome.first, jnp.sqrt(first_rate), 1))
+    correction = jnp.outer(jnp.where(learned, step, 0), jnp.where(learned, weights, 0))
+    return scale * state.root + correction, learned
+
+
+def _respect_bounds(
+    task: Task, root: Array, pinned: Array | None, now: Point, learned: Array
+) -> tuple[Array, Array | None]:
+    """Decouple the variables on a bound, so that ZZᵀ inverts the Hessian of the others."""
+    if task.box is None or pinned is None:
+        return root, None
+    touching, index = task.box.touches(now.x), jnp.arange(len(root))
+
+    def decouple(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        # A reflection puts all of row i into column i, which is then dropped.
+        root, pinned, waiting = carry
+        axis = index == jnp.min(jnp.where(waiting, index, len(root)))
+        row = dot(axis.astype(root.dtype), root)
+        width = jnp.sqrt(dot(row, row))
+        mirror = row * reciprocal(width) + axis * jnp.where(row < 0, -1, 1)
+        root -= jnp.outer(dot(root, mirror), mirror * (2 / dot(mirror, mirror)))
+        width = jnp.maximum(width, jnp.finfo(root.dtype).tiny)
+        return jnp.where(axis | axis[:, None], 0, root), jnp.where(axis, width, pinned), waiting & ~axis
+
+    was_free = (pinned == 0) | (learned & (jnp.sum(root * jnp.eye(len(root), dtype=root.dtype), 1) != 0))
+    root, pinned, _ = lax.while_loop(
+        lambda carry: jnp.any(carry[2]), decouple, (root, pinned, touching & was_free)
+    )
+    pinned = jnp.where(touching, pinned, 0)
+    return jnp.where((index == index[:, None]) & touching, task.free(now, pinned), root), pinned
+
+
+def _next_column(task: Task, now: Point, column: Array) -> Array:
+    if task.box is None:
+        return column + 1
+    index = jnp.arange(len(now.x), dtype=column.dtype)
+    skipped = task.box.holds(now.x, now.grad) | (index <= column)
+    return jnp.min(jnp.where(skipped, len(index), index))
+
+
+def _probe(task: Task, root: Array, column: Array, outcome: Outcome, size: Array) -> tuple[Search, Array]:
+    """A short step along one column of Z: downhill, unless a bound is in the way."""
+    now, reach = outcome.now, outcome.scales.reach
+    direction = lax.dynamic_index_in_dim(root, column, axis=1, keepdims=False)
+    size = jnp.where(size > 0, size, jnp.where(reach > 0, reach, 1))
+    # Long enough to rise above the rounding of x, and of the terms in the gradient.
+    alpha = jnp.maximum(
+        task.eps**0.5 / length(direction / size), task.eps**0.4 * jnp.sqrt(jnp.abs(now.value))
+    )
+    sign = jnp.where(dot(direction, now.grad) > 0, -1, 1).astype(root.dtype)
+    if task.box:
+        ahead, behind = (task.box.room(now.x, side * direction) for side in (sign, -sign))
+        sign = jnp.where((ahead < alpha) & (behind > ahead), -sign, sign)
+        alpha = jnp.minimum(alpha, jnp.maximum(ahead, behind))
+    return Search(sign * direction, alpha, jnp.int32(0)), sign * (jnp.arange(len(root)) == column)

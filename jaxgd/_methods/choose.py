@@ -1,0 +1,79 @@
+"""From the user's `method` argument to the method that runs."""
+
+from collections.abc import Callable
+from typing import Any
+
+import optax
+
+from .._limits import require_memory
+from .._optimizer import Optimizer, is_transformation
+from .._params import Parameters
+from .._task import Task
+from ..prox import Prox
+from .base import Method
+from .bfgs import BFGS
+from .gd import GD, SteepestDescent
+from .lbfgs import LBFGS
+from .lm import LevenbergMarquardt
+from .newton import Newton
+from .proximal import Proximal
+from .update_rule import UpdateRule
+
+# Beyond this, BFGS's n² work per step and n-step audit cost more than its better model saves.
+BFGS_LIMIT = 100
+
+_BY_NAME: dict[str, Callable[[], Any]] = {"gd": GD, "bfgs": BFGS, "lbfgs": LBFGS, "newton": Newton}
+
+
+def choose_method(
+    method: Any, start: Parameters, prox: Prox | None, residuals: int, task: Callable[[], Task]
+) -> Method:
+    """`residuals` is their number, or 0 for a scalar objective."""
+    chosen = _resolve(_named(method, start.layout.size, prox, residuals), start, prox, task)
+    n = start.layout.size
+    require_memory(
+        chosen.workspace(n, residuals) * start.layout.dtype.itemsize,
+        f"method: {chosen.name} on {n:,} variables",
+        "Use method='lbfgs', with a smaller memory if need be, or an optax optimiser.",
+    )
+    return chosen
+
+
+def _named(method: Any, n: int, prox: Prox | None, residuals: int) -> Any:
+    if method is None:
+        if prox is not None:
+            return Proximal()
+        return LevenbergMarquardt() if residuals else BFGS() if n <= BFGS_LIMIT else LBFGS()
+    if isinstance(method, str):
+        known = _BY_NAME | ({"lm": LevenbergMarquardt} if residuals else {})
+        name = method.lower().replace("-", "")
+        if name not in known:
+            raise ValueError(
+                f"method {method!r} is unknown: use one of {', '.join(known)}, an object such as "
+                "jaxgd.GD(0.1), or an optax transformation such as optax.adam(1e-3)"
+            )
+        return known[name]()
+    return method
+
+
+def _resolve(method: Any, start: Parameters, prox: Prox | None, task: Callable[[], Task]) -> Method:
+    if isinstance(method, GD):
+        if method.learning_rate is not None:
+            momentum = method.momentum if method.has_momentum else None
+            sgd = Optimizer(optax.sgd(method.learning_rate, momentum, method.nesterov), start, "method")
+            return UpdateRule.of(sgd, start.layout, task, "gradient descent", method.prox_step)
+        if method.has_momentum:
+            return Proximal(method.momentum)
+        return SteepestDescent() if prox is None else Proximal()
+    if is_transformation(method) and (prox is None or prox.is_projection):
+        return UpdateRule.of(Optimizer(method, start, "method"), start.layout, task, "optax")
+    if prox is not None and not isinstance(method, Proximal):
+        raise ValueError(
+            "prox needs method=None or jaxgd.GD; a projection also works with an optax method"
+        )
+    if not isinstance(method, Method):
+        raise TypeError(
+            "method must be None, a name, an object such as jaxgd.BFGS() or an optax "
+            f"transformation such as optax.adam(1e-3), not {method!r}"
+        )
+    return method

@@ -1,0 +1,153 @@
+"""Limited-memory BFGS in compact form: two passes over the history per step."""
+
+import numbers
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from .._linalg import dot, length, reciprocal
+from .._pytree import record, select, static
+from .._stopping import Nearness, nearness
+from .._task import Task
+from . import line_search
+from .base import Outcome, Proposal
+from .line_search import LineSearchMethod, Search
+
+
+class Pairs(NamedTuple):
+    """Small products of the stored steps S and gradient changes Y. An empty slot is all zeros."""
+
+    inverse: Array
+    """The inverse of the triangle of SᵀY in which each step is no newer than the change."""
+    yy: Array
+    sy: Array
+
+
+class State(NamedTuple):
+    history: Array
+    """Rows 2i and 2i + 1 are a step and its change of gradient, in a ring."""
+    pairs: Pairs
+    along: Array
+    """The history times the gradient."""
+    count: Array
+    gamma: Array
+    unit: Array
+    """Gradients are multiplied by this, which keeps their squares in range."""
+    search: Search
+    was_settled: Array
+
+
+@record
+class LBFGS(LineSearchMethod):
+    """Limited-memory BFGS, for many variables.
+
+    It steps along −H∇f, where H is γI changed by the BFGS updates of the last `memory` steps, and
+    γ = sᵀy / yᵀy for the latest step s and change of gradient y. It holds 2·`memory`·n numbers.
+
+    >>> import jax.numpy as jnp, numpy as np, jaxgd
+    >>> f = lambda x: jnp.sum(jnp.cosh(x - 1))
+    >>> r = jaxgd.minimize(f, np.zeros(1000), method=jaxgd.LBFGS(memory=5))
+    >>> bool(r.success), np.allclose(r.x, 1)
+    (True, True)
+    """
+
+    memory: int = static(default=10)
+    name = "L-BFGS"
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.memory, numbers.Integral) or self.memory < 0:
+            raise ValueError(f"memory must be a whole number of steps, not {self.memory!r}")
+
+    def workspace(self, n: int, residuals: int) -> float:
+        return 2 * self.memory * n + 4 * self.memory**2
+
+    def init(self, task: Task) -> State:
+        x, m = task.start, max(self.memory, 1)
+        square, one = jnp.zeros((m, m), x.dtype), jnp.ones((), x.dtype)
+        return State(
+            history=jnp.zeros((2 * m, len(x)), x.dtype),
+            pairs=Pairs(square, square, jnp.zeros(m, x.dtype)),
+            along=jnp.zeros(2 * m, x.dtype),
+            count=jnp.int32(0),
+            gamma=one,
+            unit=one,
+            search=Search.empty(x),
+            was_settled=jnp.bool_(False),
+        )
+
+    def propose(self, task: Task, state: State, outcome: Outcome) -> tuple[State, Proposal]:
+        before, now, scales = outcome.step.before, outcome.now, outcome.scales
+        shorter, failed = line_search.backtrack(task, state.search, outcome)
+        failed &= ~outcome.accepted
+        restart = outcome.first | (failed & (state.count > 0))
+
+        grad = task.free(now, now.grad)
+        steepness = length(grad)
+        unit = jnp.where(restart, reciprocal(steepness), state.unit)
+        rate = jnp.where(outcome.first, line_search.first_rate(now, grad, task.eps), state.gamma * state.unit)
+        gamma = jnp.where(restart, rate * steepness, state.gamma)
+        grad *= unit
+        step, change = outcome.step.delta, task.free(now, now.grad - before.grad) * unit
+        sy, yy = dot(step, change), dot(change, change)
+        learned = outcome.accepted & ~restart & (sy > 0) & (yy > 0)
+        gamma = jnp.where(learned, sy / yy, gamma)
+        count = jnp.where(restart, 0, state.count + learned)
+        state = state._replace(
+            pairs=Pairs(*(jnp.where(restart, 0, part) for part in state.pairs)), gamma=gamma
+        )
+        direction = -gamma * grad
+        if self.memory:
+            state = _remember(task, state, step, change, grad, learned)
+            direction = task.free(now, direction + _correction(state))
+
+        gain = -dot(now.grad, direction) / 2
+        near = nearness(now, direction, jnp.abs(gain), scales, task.eps)
+        is_flat = steepness == 0
+        # One short step may be luck, since the model knows few directions; two are evidence.
+        settled = near.settled & learned & state.was_settled
+        was_settled = jnp.where(learned, near.settled, state.was_settled)
+        close = near.close & ((count > 0) | failed)
+        stuck = (failed & ~restart) | (scales.idle >= 30)
+
+        concave = outcome.accepted & ~outcome.first & ~learned
+        onward = line_search.begin(direction, state.search, outcome, concave)
+        search = select(outcome.accepted | restart, onward, shorter)
+        state = state._replace(count=count, unit=unit, search=search, was_settled=was_settled)
+        near = Nearness(settled | is_flat, close | is_flat)
+        return state, Proposal(search.point(task, now.x), near, stuck)
+
+
+def _remember(
+    task: Task, state: State, step: Array, change: Array, grad: Array, learned: Array
+) -> State:
+    """Put a pair in the oldest slot, if it was `learned`, and project the new gradient."""
+    m = len(state.pairs.sy)
+    slot, history = state.count % m, state.history
+    for row, vector in ((2 * slot, step), (2 * slot + 1, change)):
+        old = lax.dynamic_index_in_dim(history, row, keepdims=False)
+        history = lax.dynamic_update_index_in_dim(history, jnp.where(learned, vector, old), row, 0)
+    along = dot(history, grad)
+    # Without bounds, y is the difference of two gradients that are both projected already.
+    products = (dot(history, change) if task.box else along - state.along).reshape(m, 2)
+
+    here = jnp.arange(m) == slot
+    sy = dot(step, change)
+    inverse = jnp.where(here | here[:, None], 0, state.pairs.inverse)
+    column = (here - dot(inverse, products[:, 0])) / sy
+    yy = jnp.where(here, dot(change, change), products[:, 1])
+    pairs = Pairs(
+        jnp.where(here, column[:, None], inverse),
+        jnp.where(here, yy[:, None], jnp.where(here[:, None], yy, state.pairs.yy)),
+        jnp.where(here, sy, state.pairs.sy),
+    )
+    return state._replace(history=history, pairs=select(learned, pairs, state.pairs), along=along)
+
+
+def _correction(state: State) -> Array:
+    """What the pairs add to −γ∇f (Byrd, Nocedal and Schnabel's form)."""
+    (inverse, yy, sy), gamma = state.pairs, state.gamma
+    along_s, along_y = state.along.reshape(-1, 2).T
+    p = dot(inverse, along_s)
+    q = dot(sy * p + gamma * (dot(yy, p) - along_y), inverse)
+    return dot(jnp.stack([-q, gamma * p], axis=1).ravel(), state.history)

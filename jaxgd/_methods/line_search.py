@@ -1,0 +1,89 @@
+"""The one line search. Each trial is a tick of the main loop, so it has no loop of its own.
+
+It only backtracks. Long steps come from the method's curvature update or, where the objective is
+concave and there is none, from lengthening the next first trial.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from .._linalg import dot, every, length
+from .._objective import Point
+from .._stopping import Scales, noise_over
+from .._task import Task
+from .base import Method, Outcome, Step
+
+MAX_TRIALS = 30
+
+
+class Search(NamedTuple):
+    direction: Array
+    alpha: Array
+    rejections: Array
+
+    @classmethod
+    def empty(cls, x: Array) -> "Search":
+        return cls(jnp.zeros_like(x), jnp.ones((), x.dtype), jnp.int32(0))
+
+    def point(self, task: Task, origin: Array) -> Array:
+        return task.feasible(origin + self.alpha * self.direction)
+
+
+class LineSearchMethod(Method):
+    def accepts(self, task: Task, state: object, step: Step, scales: Scales) -> Array:
+        # Where rounding hides the change in value, the slopes still show it.
+        return jnp.where(
+            jnp.abs(step.rise) <= noise_over(step.delta, step.before.value, scales, task.eps),
+            (step.slope < 0) & (step.end_slope <= -0.8 * step.slope),
+            step.rise < 1e-4 * jnp.minimum(step.slope, 0),
+        )
+
+
+def first_rate(point: Point, grad: Array, eps: float) -> Array:
+    """The multiple of the gradient to step by when nothing is known of the curvature."""
+    size, steepness = length(point.x), length(grad)
+    size, steepness = jnp.where(size > 0, size, 1), jnp.where(steepness > 0, steepness, 1)
+    to_zero = 2 * jnp.abs(point.value) / dot(grad, grad / steepness)
+    return jnp.where(to_zero > 0, jnp.clip(to_zero, eps**0.5 * size, size), size) / steepness
+
+
+def begin(direction: Array, last: Search, outcome: Outcome, concave: Array) -> Search:
+    """Start along a new direction, after an accepted step."""
+    idle = outcome.scales.idle > 0
+    alpha = jnp.where(concave, last.alpha * jnp.where(idle, 100, 4), 1)
+    # A leap far beyond all that has been seen tends to land on a plateau.
+    leap = 10 * outcome.scales.reach / length(direction)
+    alpha = jnp.where((leap > 0) & ~idle, jnp.minimum(alpha, leap), alpha)
+    return Search(direction, alpha.astype(direction.dtype), jnp.int32(0))
+
+
+def backtrack(task: Task, search: Search, outcome: Outcome) -> tuple[Search, Array]:
+    """Shorten a rejected step, and say whether the search has failed."""
+    step = outcome.step
+    # The minimum of the cubic through both values and slopes, in units of the first slope.
+    mean, end = step.rise / -step.slope, step.end_slope / -step.slope
+    bend = end - 1 - 3 * mean
+    root = jnp.sqrt(bend * bend + end)
+    fraction = (1 + root + bend) / (end + 1 + 2 * root)
+    # A far overshoot may be cut harder, but the cubic says little about it.
+    least = jnp.where(search.rejections > 2, 1e-3, 0.1)
+    fraction = jnp.where(outcome.step.finite & (fraction > 0), jnp.clip(fraction, least, 0.6), least)
+    alpha = search.alpha * fraction.astype(search.alpha.dtype)
+    if task.box:
+        # Try the first bound before stopping short of it, or the run only ever creeps towards it.
+        wall = landing(task, step.before.x, search.direction)
+        alpha = jnp.where(search.alpha > wall, jnp.maximum(alpha, wall), alpha)
+    failed = is_rounding(task, step) | (search.rejections >= MAX_TRIALS)
+    return Search(search.direction, alpha, search.rejections + 1), failed
+
+
+def is_rounding(task: Task, step: Step) -> Array:
+    """Whether the step is so short that it is mostly the rounding of x."""
+    return every(jnp.abs(step.delta) <= 4 * task.eps * jnp.abs(step.before.x))
+
+
+def landing(task: Task, x: Array, direction: Array) -> Array:
+    """The step size that is sure to end on the first bound in the way."""
+    return task.box.room(x, direction) * (1 + 4 * task.eps) if task.box else jnp.asarray(jnp.inf)

@@ -1,0 +1,175 @@
+"""Levenberg-Marquardt as a trust region on scaled parameters, after Moré.
+
+All that is compared here is a length or a ratio of lengths, so no choice of units can overflow.
+A `move` is a step with each entry multiplied by the norm of its Jacobian column.
+"""
+
+from typing import NamedTuple, cast
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from .. import _linalg
+from .._linalg import dot, reciprocal
+from .._objective import Linearisation, Point, Squares
+from .._pytree import record
+from .._stopping import Nearness, Scales
+from .._task import Task
+from . import trust_region
+from .base import Method, Outcome, Proposal, Step
+
+
+class State(NamedTuple):
+    scale: Array
+    """The largest norm that each column has had: the shape of the trust region."""
+    radius: Array
+    length: Array
+    """Of the step on trial, in that shape."""
+    predicted: Array
+    """Its gain, as a share of the objective."""
+    first_length: Array
+
+
+@record
+class LevenbergMarquardt(Method):
+    name = "Levenberg-Marquardt"
+    default_max_steps = 2_000
+
+    def workspace(self, n: int, residuals: int) -> float:
+        return 12 * n * n + n * residuals
+
+    def init(self, task: Task) -> State:
+        zero = jnp.zeros((), task.start.dtype)
+        return State(jnp.zeros_like(task.start), zero, zero, zero, zero)
+
+    def empty_model(self, x: Array) -> Linearisation:
+        vector, square = jnp.zeros_like(x), jnp.zeros((len(x), len(x)), x.dtype)
+        return Linearisation(jnp.zeros((), x.dtype), vector, _linalg.Factor(square, square, vector))
+
+    def evaluate(self, task: Task, x: Array) -> Point:
+        return cast(Squares, task.objective).linearise(x, task.box)
+
+    def accepts(self, task: Task, state: State, step: Step, scales: Scales) -> Array:
+        return trust_region.is_acceptable(_agreement(task, state, step))
+
+    def is_idle(self, task: Task, step: Step) -> Array:
+        return jnp.abs(_model(step.trial).length - _model(step.before).length) <= _rounding(task, step.before)
+
+    def propose(self, task: Task, state: State, outcome: Outcome) -> tuple[State, Proposal]:
+        now = outcome.now
+        length, norms, factor = _model(now)
+        scale = jnp.maximum(state.scale, norms)
+        ratio = jnp.where(outcome.step.finite, _agreement(task, state, outcome.step), jnp.nan)
+        radius = jnp.where(
+            outcome.first,
+            jnp.maximum(_linalg.norm(scale * now.x), length),
+            trust_region.resize(state.radius, state.length, ratio),
+        )
+        first_length = jnp.where(outcome.first, length, state.first_length)
+
+        # From here on, lengths are in units of the residual's.
+        inverse_norms, per_length = reciprocal(norms), reciprocal(length)
+        qtr, stretch = factor.qtr * per_length, scale * inverse_norms
+        to_step = length * inverse_norms
+        newton = -dot(factor.inverse, qtr)
+        move = _restrict(task, now, newton, qtr, stretch, radius * per_length)
+        x = task.feasible(now.x + move * to_step)
+        if task.box:
+            move = (x - now.x) * norms * per_length
+        change = dot(factor.r, move)
+        predicted = -jnp.sum(change * (2 * qtr + change))
+        step_length = jnp.minimum(_size(stretch * move) * length, radius)
+
+        near = _nearness(task, now, newton * to_step, _size(qtr), first_length)
+        blind = _is_blind(task, now, scale)
+        stuck = (outcome.scales.idle >= 20) | (blind & near.settled)
+        stuck |= ~outcome.accepted & ~(radius > task.eps * _rounding(task, now))
+        state = State(scale, radius, step_length, predicted, first_length)
+        return state, Proposal(x, near.provided(~blind), stuck)
+
+
+def _model(point: Point) -> Linearisation:
+    return cast(Linearisation, point.model)
+
+
+def _size(vector: Array) -> Array:
+    return jnp.sqrt(jnp.sum(jnp.square(vector)))
+
+
+def _rounding(task: Task, point: Point) -> Array:
+    """The length of the rounding error in the residuals, from the sizes of the model's terms."""
+    length, norms, _ = _model(point)
+    return task.eps * (4 * length + jnp.sum(jnp.abs(point.x) * norms))
+
+
+def _agreement(task: Task, state: State, step: Step) -> Array:
+    length = _model(step.before).length
+    actual = 1 - jnp.square(_model(step.trial).length / length)
+    return trust_region.agreement(actual, state.predicted, 2 * _rounding(task, step.before) / length)
+
+
+def _nearness(task: Task, now: Point, step: Array, share: Array, first_length: Array) -> Nearness:
+    """`share` is the part of the residual's length that the Gauss-Newton `step` would remove."""
+    length, norms, _ = _model(now)
+    eps, rounding = task.eps, _rounding(task, now)
+    digits = max(1e-7, 200 * eps)
+    # Beside each parameter, or beside its error bar where it is near 0.
+    is_short = jnp.abs(step) * norms <= digits * jnp.maximum(jnp.abs(now.x) * norms, length)
+    settled = (
+        (jnp.all(is_short) & (share <= 100 * digits))
+        | (share * length <= rounding / 2)
+        | (length <= eps**2 * first_length)
+    )
+    close = (share * length <= 100 * rounding) | (share <= eps**0.35)
+    return Nearness(settled, settled | close)
+
+
+def _is_blind(task: Task, now: Point, scale: Array) -> Array:
+    """Whether this is a plateau: a parameter has lost all effect, or most never had any."""
+    length, norms, _ = _model(now)
+    free = ~task.box.fixed if task.box else jnp.ones(len(norms), bool)
+    dead = free & (norms == 0)
+    blind = jnp.any(dead & (scale > 0)) | (2 * jnp.sum(dead) > jnp.sum(free))
+    if task.box:  # an amplitude on its bound of 0 rightly switches off the other parameters
+        blind &= ~jnp.any(free & task.box.touches(now.x))
+    return blind & (length > _rounding(task, now))
+
+
+def _restrict(
+    task: Task, now: Point, newton: Array, qtr: Array, stretch: Array, radius: Array
+) -> Array:
+    """Minimise ‖qtr + R·move‖ with ‖stretch·move‖ near `radius` at most, inside the bounds."""
+    length, norms, factor = _model(now)
+    n, tiny = len(newton), jnp.finfo(newton.dtype).tiny
+    lower, upper = (
+        [(side - now.x) * norms / length for side in task.box] if task.box else (-jnp.inf, jnp.inf)
+    )
+    # In terms of u = stretch·move the region is a ball, and the damping a multiple of I.
+    rows = factor.r.T * reciprocal(stretch)[:, None]
+
+    def improve(carry: tuple[Array, ...]) -> tuple[Array, ...]:
+        _, move, damping, low, high, pinned, count = carry
+        kept = jnp.where(pinned, move, 0)
+        system = jnp.concatenate([jnp.where(pinned[:, None], 0, rows), jnp.sqrt(damping) * jnp.eye(n, dtype=move.dtype)], axis=1)
+        column_scale = reciprocal(_linalg.norm(system))
+        target = jnp.pad(qtr + dot(factor.r, kept), (0, n))
+        damped = _linalg.qr(system * column_scale[:, None], target, task.eps)
+        u = -dot(damped.inverse, damped.qtr) * column_scale
+        size, move = _size(u), jnp.where(pinned, kept, u * reciprocal(stretch))
+
+        fits = (size <= 1.1 * radius) & ((size >= 0.9 * radius) | (damping == 0))
+        low, high = jnp.where(size > radius, damping, low), jnp.where(size > radius, high, damping)
+        # Newton's method on 1/size, which is close to linear in the damping.
+        bend = jnp.sum(jnp.square(dot(u / size * column_scale, damped.inverse)))
+        guess = damping + (size / radius - 1) / bend
+        guess = jnp.where((guess > low) & (guess < high), guess, jnp.maximum(high / 1e3, jnp.sqrt(low) * jnp.sqrt(high)))
+        crossing = fits & ~pinned & ((move < lower) | (move > upper))
+        done = (fits | jnp.any(pinned)) & ~jnp.any(crossing) | (count >= 20)
+        damping = jnp.where(fits | jnp.any(pinned), damping, jnp.maximum(guess, tiny))
+        move = jnp.where(crossing, jnp.clip(move, lower, upper), move)
+        return done, move, damping, low, high, pinned | crossing, count + 1
+
+    done = (_size(stretch * newton) <= 1.1 * radius) & jnp.all((newton >= lower) & (newton <= upper))
+    zero, most = jnp.zeros((), newton.dtype), _size(dot(rows, qtr)) / radius
+    start = done | ~(most > 0), newton, zero, zero, most, jnp.zeros(n, bool), jnp.int32(0)
+    return lax.while_loop(lambda carry: ~carry[0], improve, start)[1]

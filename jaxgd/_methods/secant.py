@@ -1,0 +1,68 @@
+"""A curvature estimate for methods that keep no model, from the gradients that they see anyway."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from .._linalg import dot, every, length, reciprocal
+from .._objective import Point
+from .._pytree import select
+from .._stopping import Nearness, nearness
+from .._task import Task
+from .base import Outcome
+
+
+class Secant(NamedTuple):
+    """Single steps see the stiff directions. The drift since an old point sees the soft ones."""
+
+    anchor_x: Array
+    anchor_grad: Array
+    short: Array
+    long: Array
+    count: Array
+
+    @classmethod
+    def empty(cls, x: Array) -> "Secant":
+        zero = jnp.zeros((), x.dtype)
+        return cls(x, jnp.zeros_like(x), zero, zero + jnp.inf, jnp.int32(0))
+
+    def observe(self, task: Task, outcome: Outcome) -> "Secant":
+        before, trial, now = outcome.step.before, outcome.step.trial, outcome.now
+        seen = outcome.step.finite & ~outcome.first
+        short = _curvature(task, before.x, before.grad, trial, self.short)
+        long = _curvature(task, self.anchor_x, self.anchor_grad, now, self.long)
+        count = self.count + outcome.accepted
+        # The anchor moves at steps 1, 2, 4, 8 ...; just after a move, the old estimate is the better.
+        moves = outcome.accepted & (count & (count - 1) == 0)
+        long = jnp.where(moves, long, jnp.where(long > 0, jnp.minimum(long, jnp.abs(self.long)), long))
+        anchor = select(moves, (now.x, now.grad), (self.anchor_x, self.anchor_grad))
+        return Secant(*anchor, *select(seen, (short, long), (self.short, self.long)), count)
+
+    def step_size(self, now: Point) -> Array:
+        """The inverse of the softest curvature seen, or a step as long as x if there is none."""
+        curvature = jnp.minimum(self.short, self.long)
+        size, steepest = length(now.x), length(now.grad)
+        blind = jnp.where(size > 0, size, 1) / jnp.where(steepest > 0, steepest, 1)
+        return jnp.where(curvature > 0, reciprocal(curvature), blind)
+
+    def nearness(self, task: Task, outcome: Outcome) -> Nearness:
+        now = outcome.now
+        size = self.step_size(now)
+        step = task.feasible(now.x - size * now.grad, size) - now.x
+        near = nearness(now, step, dot(step, step / size) / 2, outcome.scales, task.eps)
+        return near.provided((jnp.minimum(self.short, self.long) > 0) | every(step == 0))
+
+
+def _curvature(task: Task, x: Array, grad: Array, point: Point, otherwise: Array) -> Array:
+    step = point.x - x
+    unit = step / length(step)
+    curvature = dot(unit, point.grad - grad) / dot(unit, step)
+    return jnp.where(every(jnp.abs(step) <= 100 * task.eps * jnp.abs(x)), otherwise, curvature)
+
+
+def probe(task: Task, point: Point) -> Array:
+    """A point just downhill, to measure the curvature before any step is taken."""
+    grad, size = task.free(point, point.grad), length(point.x)
+    step = task.eps**0.5 * jnp.where(size > 0, size, 1) * reciprocal(length(grad))
+    return task.feasible(point.x - step * grad)

@@ -1,0 +1,114 @@
+"""The precision rule: a solve follows the caller's arrays, and never changes a global setting."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ._data import is_pandas
+from ._pytree import PyTree, is_array, is_traced
+
+T = TypeVar("T")
+
+
+class Precision(NamedTuple):
+    dtype: np.dtype
+    """The dtype of Python numbers and integer data."""
+    to_numpy: bool
+    uniform: bool
+    """Whether floating-point arrays are converted to `dtype` too."""
+
+    @contextlib.contextmanager
+    def scope(self) -> Iterator[None]:
+        with jax.enable_x64(jax.enable_x64.value or self.dtype == np.float64):
+            yield
+
+    def cast(self, value: Any) -> Any:
+        """The value as an array of floats, or of complex numbers if it holds those."""
+        array = value if is_array(value) else np.asarray(value)
+        if is_array(value) and jnp.issubdtype(array.dtype, jnp.inexact) and not self.uniform:
+            dtype = jax.dtypes.canonicalize_dtype(array.dtype)
+        elif jnp.issubdtype(array.dtype, jnp.complexfloating):
+            dtype = np.result_type(self.dtype, np.complex64)
+        else:
+            dtype = self.dtype
+        if array.dtype == dtype and not getattr(array, "weak_type", False):
+            return array
+        return array.astype(dtype)
+
+    def deliver(self, tree: T) -> T:
+        """Hand computed arrays back in the caller's kind."""
+        return jax.tree.map(_to_numpy, tree) if self.to_numpy else tree
+
+
+def _to_numpy(leaf: Any) -> Any:
+    is_plain = isinstance(leaf, jax.Array) and isinstance(leaf.dtype, np.dtype)
+    return np.array(leaf)[()] if is_plain else leaf
+
+
+def choose(main: PyTree, other: PyTree = (), dtype: Any = None, traced: bool = False) -> Precision:
+    """Decide from the user's own `main` values, or from `other` if they are only Python numbers."""
+    traced = traced or is_traced((main, other))
+    if dtype is not None:
+        dtype = np.dtype(dtype)
+        if dtype not in (np.float32, np.float64):
+            raise ValueError(f"dtype must be float32 or float64, not {dtype}")
+        if dtype == np.float64 and traced and not jax.enable_x64.value:
+            raise ValueError(
+                "dtype=float64 under jit, vmap or grad needs 64-bit mode around the whole "
+                "transformation: use `with jax.enable_x64():`, or jaxgd.batch for vmap."
+            )
+        return Precision(dtype, to_numpy=dtype == np.float64 and not traced, uniform=True)
+
+    arrays = _arrays(main) or _arrays(other)
+    floats = [jnp.finfo(a.dtype).dtype for a in arrays if jnp.issubdtype(a.dtype, jnp.inexact)]
+    if not traced and (not arrays or any(map(_needs_float64, arrays))):
+        return Precision(np.dtype(np.float64), to_numpy=True, uniform=True)
+    widest = np.dtype(jnp.result_type(*floats, np.float32) if floats else jnp.result_type(float))
+    if not traced and np.float64 in floats:
+        widest = np.dtype(np.float64)
+    return Precision(widest, to_numpy=False, uniform=False)
+
+
+def _arrays(tree: PyTree) -> list[Any]:
+    """The leaves that have a say. Masks, random keys and Python numbers have none."""
+    leaves = jax.tree.leaves(tree, is_leaf=_is_flat_list)
+    arrays = [a for leaf in leaves for a in (_samples(leaf) if is_pandas(leaf) else [leaf])]
+    arrays = [a[0] if _is_flat_list(a) else a for a in arrays]
+    return [a for a in arrays if is_array(a) and jnp.issubdtype(a.dtype, jnp.number)]
+
+
+def _is_flat_list(node: Any) -> bool:
+    """A long list of numbers is judged by its first entry."""
+    return type(node) is list and len(node) > 64 and np.isscalar(node[0])
+
+
+def _samples(frame: Any) -> list[np.ndarray]:
+    dtypes = list(frame.dtypes) if frame.ndim == 2 else [frame.dtype]
+    return [np.empty(0, getattr(d, "numpy_dtype", d)) for d in dtypes if d.kind in "iufc"]
+
+
+def _needs_float64(array: Any) -> bool:
+    if isinstance(array, jax.Array):
+        return False
+    return not jnp.issubdtype(array.dtype, jnp.inexact) or jnp.finfo(array.dtype).bits >= 64
+
+
+def prepare(
+    build: Callable[[Precision], tuple[PyTree, T]], main: PyTree, other: PyTree, dtype: Any
+) -> tuple[Precision, PyTree, T]:
+    """Call `build` in the right precision. It returns the traced work, and anything else.
+
+    A tracer in a closure shows only once the function is traced. The work then belongs to the
+    caller's transformation, and is built again in the precision of that.
+    """
+    precision = choose(main, other, dtype)
+    with precision.scope():
+        work, extra = build(precision)
+    if precision.to_numpy and is_traced(work):
+        precision = choose(main, other, dtype, traced=True)
+        work, extra = build(precision)
+    return precision, work, extra

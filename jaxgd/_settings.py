@@ -1,0 +1,152 @@
+"""Check the options that every solve shares, and run a finished job."""
+
+import dataclasses
+import numbers
+import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar, cast
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ._bounds import read_limits
+from ._limits import require_history_memory
+from ._loop import Solution
+from ._methods.choose import choose_method
+from ._objective import Squares
+from ._result import History
+from ._params import Parameters
+from ._pytree import PyTree, is_traced, split
+from ._slices import solve_in_slices
+from ._solve import solve, solve_now
+from ._status import ConvergenceWarning, Status
+from ._task import Job, Settings, TracedProx
+from ._trace import trace
+from .prox import Prox
+
+J = TypeVar("J", bound=Job)
+
+# Roughly the arithmetic of a few seconds. A solve that might take more stays open to Ctrl-C.
+_UNINTERRUPTED_WORK = 1e9
+
+
+class Options(NamedTuple):
+    method: Any = None
+    bounds: Any = None
+    fixed: Any = None
+    prox: Prox | None = None
+    tol: Any = None
+    max_steps: Any = None
+    history: bool = False
+
+
+def configure(
+    make_job: Callable[[Settings], J], start: Parameters, options: Options, residuals: int = 0
+) -> J:
+    """Check the options and build the job. `residuals` is their number, or 0 for a scalar."""
+    tol, dtype = options.tol, start.layout.dtype
+    if tol is not None:
+        if not is_traced(tol) and not (np.ndim(tol) == 0 and np.isreal(tol) and tol >= 0):
+            raise ValueError(f"tol must be None or a number that is not negative, not {tol!r}")
+        tol = tol.astype(dtype) if is_traced(tol) else np.asarray(tol, dtype)
+    limits = read_limits(options.bounds, options.fixed, start, pairs=not residuals)
+    prox = _trace_prox(options.prox, start, limits is not None)
+    settings = Settings(np.True_, start.leaves, limits, prox, None, tol, np.int32(0), start.layout, 0)
+    method = choose_method(options.method, start, options.prox, residuals, make_job(settings).task)
+
+    steps = method.default_max_steps if options.max_steps is None else options.max_steps
+    if is_traced(steps):
+        if options.history:
+            raise TypeError("history=True needs a max_steps that is not traced")
+    else:
+        steps = np.int32(min(whole_number(steps, "max_steps", least=0), 2**31 - 2))
+    history = int(steps) + 1 if options.history else 0
+    require_history_memory(history * (start.layout.size + 2) * dtype.itemsize)
+    return make_job(dataclasses.replace(settings, method=method, max_steps=steps, history=history))
+
+
+def whole_number(value: Any, name: str, least: int) -> int:
+    is_real = isinstance(value, numbers.Real | np.ndarray | jax.Array) and not np.ndim(value)
+    if not (is_real and value >= least and value % 1 == 0):
+        raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}")
+    return int(value)
+
+
+def _trace_prox(prox: Prox | None, start: Parameters, limited: bool) -> TracedProx | None:
+    if prox is None:
+        return None
+    if not isinstance(prox, Prox):
+        raise TypeError(f"prox must come from jaxgd.prox, as in jaxgd.prox.l1(0.1), not {prox!r}")
+    if limited and not prox.is_separable:
+        raise ValueError("bounds and fixed combine with the l1 and elastic_net prox, but no other")
+    structure = start.structure
+
+    def apply(leaves: list[jax.Array], step: jax.Array) -> list[jax.Array]:
+        return jax.tree.leaves(prox.apply(structure.unflatten(leaves), step))
+
+    step = np.zeros((), start.layout.dtype)
+    penalty = trace(lambda leaves: jnp.asarray(prox.penalty(structure.unflatten(leaves))), start.leaves)
+    return TracedProx(trace(apply, start.leaves, step), penalty)
+
+
+def run(job: Job, progress: bool | None, callback: Callable[[Solution], Any] | None) -> Solution:
+    if is_traced(job):
+        if callback is not None:
+            raise TypeError("callback runs on the host, so it cannot be used under jit, vmap or grad")
+        return solve(job)
+    settings = job.settings
+    work = (job.work + settings.method.workspace(settings.layout.size, 0)) * int(settings.max_steps)
+    with jax.core.eval_context():  # a problem with no tracer in it is solved now, even inside jit
+        if progress or callback or work > _UNINTERRUPTED_WORK:
+            return solve_in_slices(job, progress, callback)
+        return solve_now(job)
+
+
+def as_history(solution: Solution, start: Parameters) -> History | None:
+    """The history in the user's tree, cut to its length where that is known."""
+    history = solution.history
+    if history is None:
+        return None
+    if not is_traced(solution.nit):
+        history = jax.tree.map(lambda entries: _head(entries, int(solution.nit) + 1), history)
+    return History(start.join(history.x), history.fun, history.grad_norm)
+
+
+def _head(entries: Any, count: int) -> Any:
+    # On the host, because slicing on the device would compile for each new length.
+    head = np.array(np.asarray(entries)[:count])
+    return jax.device_put(head) if isinstance(entries, jax.Array) else head
+
+
+def explain_start(job: Job, solution: Solution, name: str, shape: tuple[int, ...] | None = None) -> None:
+    """Raise if a least-squares job could not start, and name the row at fault.
+
+    For a fit, `shape` is that of the data, and a value that is not finite is an error too.
+    """
+    if is_traced(solution.status) or int(solution.status) != Status.NON_FINITE or solution.nfev != 1:
+        return
+    task = job.task()
+    values, rows = cast(Squares, task.objective).jacobian(task.start)
+    rows = np.where(task.box.fixed[:, None], 0, rows) if task.box else np.asarray(rows)
+    bad_values, bad_slopes = ~np.isfinite(values), ~np.isfinite(rows).all(axis=0)
+    if bad_values.any() and shape is None:
+        return
+    for bad, what, remedy in (
+        (bad_values, f"{name} is", "Choose a start, or bounds, where it is defined."),
+        (bad_slopes, f"the derivative of {name} is", "If it takes a power, root or log of 0 there, leave the row out or move that 0 slightly, as in jnp.maximum(x, 1e-300)."),
+    ):
+        if bad.any():
+            shape = shape or bad.shape
+            row = ", ".join(map(str, np.unravel_index(np.argmax(bad) % np.prod(shape), shape)))
+            raise ValueError(f"{what} not finite at the start, in row {row}. {remedy}")
+
+
+def warn_if_failed(result: Any, max_steps: Any) -> None:
+    """Call this straight from an entry point, so that the warning points at the user's line."""
+    if is_traced(result.status):
+        return
+    status = int(result.status)
+    expected = max_steps is not None and status == Status.MAX_STEPS
+    if status != Status.CONVERGED and not expected:
+        warnings.warn(result.message, ConvergenceWarning, stacklevel=3)

@@ -1,0 +1,59 @@
+"""When a predicted step is too small to matter. No test here has an absolute constant."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from ._linalg import dot, every, length
+from ._objective import Point
+
+
+class Scales(NamedTuple):
+    """What a run has learned about the sizes of things."""
+
+    first_value: Array
+    reach: Array
+    """The greatest length of any accepted point."""
+    idle: Array
+    """How many accepted steps in a row changed the objective by no more than rounding."""
+
+
+class Nearness(NamedTuple):
+    settled: Array
+    """The minimum is so near that the run should end."""
+    close: Array
+    """It is near enough to count, should the run be unable to go on."""
+
+    def provided(self, condition: Array) -> "Nearness":
+        return Nearness(self.settled & condition, self.close & condition)
+
+
+def noise(value: Array, eps: float) -> Array:
+    """The change in the objective that rounding alone may cause."""
+    return 8 * eps * jnp.abs(value)
+
+
+def noise_over(step: Array, value: Array, scales: Scales, eps: float) -> Array:
+    """As `noise`, but over a tiny step it allows that the value is a difference of larger terms."""
+    is_tiny = length(step) <= eps**0.4 * scales.reach
+    return noise(value, eps) + is_tiny * noise(scales.first_value, eps)
+
+
+def nearness(point: Point, step: Array, gain: Array, scales: Scales, eps: float) -> Nearness:
+    """Judge the `step` to the minimum of an undamped model, and the `gain` that it predicts."""
+    x, size = jnp.abs(point.x), jnp.abs(point.value)
+    distance, drop = length(step), scales.first_value - point.value
+    settled = (
+        ((gain <= eps * size) & (distance <= eps**0.5 * scales.reach))
+        # Where the minimum is 0 the gain never becomes small beside the value, so look at x ...
+        | every(jnp.abs(step) <= eps**0.8 * x)
+        # ... and where x is 0 too, only the way that we came gives a scale.
+        | ((gain <= eps**3 * drop) & (distance <= eps * scales.reach))
+    )
+    close = (
+        (gain <= eps**0.7 * size + 8 * eps * dot(x, jnp.abs(point.grad)))
+        | every(jnp.abs(step) <= eps**0.45 * x)
+        | ((gain <= eps * drop) & (distance <= eps**0.45 * scales.reach))
+    )
+    return Nearness(settled, settled | close)

@@ -1,0 +1,174 @@
+"""Turn a Python function into a program and the values that it closes over.
+
+JAX caches a trace by the function's identity, so a rebound global comes back stale, and a new
+lambda compiles again. Here the compiled code is keyed on what the function computes, and all that
+it reads, Python floats included, travels as data.
+"""
+
+import functools
+import sys
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Var
+
+from . import _jaxpr
+from ._pytree import PyTree, record, static
+
+
+class Program:
+    """A jaxpr whose leading inputs are the constants. Equal programs are one object."""
+
+    def __init__(self, jaxpr: Jaxpr, outputs: PyTree, key: Hashable) -> None:
+        self.jaxpr = jaxpr
+        self.outputs = outputs
+        self._key = key
+        self._hash = hash(key)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Program) and self._key == other._key
+
+    def __repr__(self) -> str:
+        return f"Program({len(self.jaxpr.eqns)} equations)"
+
+    @functools.cached_property
+    def work(self) -> float:
+        return _jaxpr.work(self.jaxpr)
+
+    @functools.cached_property
+    def read(self) -> list[bool]:
+        """For each input, whether the program looks at it."""
+        atoms = [*self.jaxpr.outvars, *(atom for eqn in self.jaxpr.eqns for atom in eqn.invars)]
+        seen = {atom for atom in atoms if not isinstance(atom, Literal)}
+        return [variable in seen for variable in self.jaxpr.invars]
+
+
+@record
+class Traced:
+    """A function as a pytree: it can be an argument of `jit`, and be mapped and differentiated."""
+
+    constants: list[Any]
+    program: Program = static()
+
+    def __call__(self, *args: PyTree) -> PyTree:
+        values = jax.core.eval_jaxpr(
+            self.program.jaxpr, [], *self.constants, *jax.tree.leaves(args)
+        )
+        return jax.tree.structure(self.outputs).unflatten(values)
+
+    @property
+    def outputs(self) -> PyTree:
+        """The shapes and dtypes that a call returns."""
+        return self.program.outputs
+
+
+def trace(fun: Callable[..., PyTree], *args: PyTree) -> Traced:
+    """Trace `fun` afresh on arguments with the shapes and dtypes of `args`."""
+    shapes = jax.tree.map(_shape, args)
+    closed, outputs = _make_jaxpr(fun, shapes)
+    if _has_stale_constant(closed, fun, shapes):
+        del closed
+        jax.clear_caches()
+        closed, outputs = _make_jaxpr(fun, shapes)
+        if _has_stale_constant(closed, fun, shapes):
+            raise TypeError(
+                "the function closes over a 64-bit NumPy array that JAX has already converted to "
+                "32 bits and will not convert again. Pass the array in args, or close over a copy."
+            )
+    jaxpr, constants = _hoist(closed)
+    key = _jaxpr.fingerprint(jaxpr), _rules_fingerprint(jaxpr), jax.tree.structure(outputs)
+    return Traced(constants, _intern(Program(jaxpr, outputs, key)))
+
+
+@functools.lru_cache(maxsize=512)
+def _intern(program: Program) -> Program:
+    return program
+
+
+def _shape(value: Any) -> jax.ShapeDtypeStruct:
+    aval = jax.typeof(value) if isinstance(value, float | complex | int | jax.Array) else value
+    dtype = jax.dtypes.canonicalize_dtype(aval.dtype, allow_extended_dtype=True)
+    return jax.ShapeDtypeStruct(aval.shape, dtype, weak_type=getattr(aval, "weak_type", False))
+
+
+def _make_jaxpr(fun: Callable[..., PyTree], shapes: PyTree) -> tuple[ClosedJaxpr, PyTree]:
+    # A new lambda has no cached trace.
+    return jax.make_jaxpr(lambda *args: fun(*args), return_shape=True)(*shapes)
+
+
+def _has_stale_constant(closed: ClosedJaxpr, fun: Callable[..., PyTree], shapes: PyTree) -> bool:
+    """Whether a 64-bit trace was handed the 32-bit copy of an array that an earlier `jit` made.
+
+    Such a copy has no owner but JAX, and unlike a temporary it is there again in a second trace.
+    """
+
+    def orphans(traced: ClosedJaxpr) -> set[int]:
+        nested = [eqn.params.get("jaxpr") for eqn in _jaxpr.equations(traced.jaxpr)]
+        return {
+            id(value)
+            for holder in [traced, *nested]
+            for value in getattr(holder, "consts", ())
+            if isinstance(value, np.ndarray)
+            and value.dtype.name in ("float32", "int32", "uint32", "complex64")
+            and sys.getrefcount(value.base) <= 2
+        }
+
+    suspects = orphans(closed) if jax.enable_x64.value else set()
+    return bool(suspects and suspects & orphans(_make_jaxpr(fun, shapes)[0]))
+
+
+def _hoist(closed: ClosedJaxpr) -> tuple[Jaxpr, list[Any]]:
+    """Make inputs of the closed-over arrays and of the floats written into the equations."""
+    inputs, constants = list(closed.jaxpr.constvars), list(closed.consts)
+
+    def lift(atom: Any, is_exponent: bool) -> Any:
+        if not isinstance(atom, Literal) or not _jaxpr.is_inexact(atom.aval):
+            return atom
+        if is_exponent and np.isreal(atom.val) and (2 * atom.val).real % 1 == 0:
+            return atom  # XLA has fast forms for these powers, if it can see them
+        inputs.append(Var(atom.aval))
+        constants.append(np.asarray(atom.val, atom.aval.dtype))
+        return inputs[-1]
+
+    eqns = []
+    for eqn in closed.jaxpr.eqns:
+        is_power = eqn.primitive.name == "pow"
+        operands = [lift(atom, is_power and i == 1) for i, atom in enumerate(eqn.invars)]
+        eqns.append(eqn.replace(invars=operands))
+    outvars = [lift(atom, False) for atom in closed.jaxpr.outvars]
+    jaxpr = closed.jaxpr.replace(
+        constvars=[], invars=inputs + closed.jaxpr.invars, outvars=outvars, eqns=eqns
+    )
+    # While JAX's own wrapper of an array lives, the user's next `jit` would get it in this dtype.
+    return jaxpr, [np.asarray(c).view() if isinstance(c, np.ndarray) else c for c in constants]
+
+
+def _rules_fingerprint(jaxpr: Jaxpr) -> Hashable:
+    """Tell apart programs that differ only in their custom derivative rules."""
+    rules = {eqn.primitive.name for eqn in _jaxpr.equations(jaxpr)} & _jaxpr.CUSTOM_RULES
+    if not rules:
+        return None
+
+    def derivative(*inputs: Any) -> PyTree:
+        floats = {i: value for i, value in enumerate(inputs) if _jaxpr.is_inexact(value)}
+
+        def run(varied: dict[int, jax.Array]) -> list[jax.Array]:
+            values = jax.core.eval_jaxpr(jaxpr, [], *(varied.get(*p) for p in enumerate(inputs)))
+            return [jnp.asarray(value) for value in values if _jaxpr.is_inexact(value)]
+
+        if "custom_vjp_call" in rules:
+            values, pull_back = jax.vjp(run, floats)
+            return pull_back(values)
+        return jax.jvp(run, (floats,), (floats,))
+
+    try:
+        closed = jax.make_jaxpr(derivative)(*(_shape(v.aval) for v in jaxpr.invars))
+    except (TypeError, ValueError, NotImplementedError):
+        return object()  # the rules cannot be read, so share this program with no other
+    return _jaxpr.fingerprint(closed.jaxpr), tuple(np.asarray(c).tobytes() for c in closed.consts)
