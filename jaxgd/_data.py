@@ -69,7 +69,7 @@ def is_numeric_list(value: Any) -> bool:
 
 def is_data(value: Any) -> bool:
     """Whether a node of a tree stands for one array."""
-    return is_array(value) or is_pandas(value) or is_numeric_list(value)
+    return is_array(value) or is_pandas(value) or is_numeric_list(value) or type(value) is range
 
 
 def as_array(value: Any, name: str) -> Any:
@@ -112,16 +112,25 @@ def _dtypes(value: Any) -> list[Any]:
     return list(value.dtypes) if value.ndim == 2 else [value.dtype]
 
 
-def as_arrays(tree: PyTree, name: str) -> PyTree:
-    """Convert the data in a tree. A DataFrame becomes a `Table`; other leaves are left alone."""
-
+def _tables(tree: PyTree) -> PyTree:
     def convert(value: Any) -> Any:
         if is_pandas(value) and value.ndim == 2:
-            numeric = (key for key, dtype in value.dtypes.items() if _is_numeric(dtype))
-            return Table({key: as_array(value[key], f"{name}[{key!r}]") for key in numeric})
-        return as_array(value, name) if is_data(value) or isinstance(value, range) else value
+            return Table({key: value[key] for key, dtype in value.dtypes.items() if _is_numeric(dtype)})
+        return value
 
     return jax.tree.map(convert, tree, is_leaf=is_data)
+
+
+def as_arrays(tree: PyTree, name: str) -> PyTree:
+    """Convert the data in a tree. A DataFrame becomes a `Table`; other leaves are left alone."""
+    return jax.tree.map(lambda a: as_array(a, name) if is_data(a) else a, _tables(tree), is_leaf=is_data)
+
+
+def holds_integers(tree: PyTree) -> tuple[bool, ...]:
+    """For each array or float in `as_arrays(tree)`, whether it was given as integers."""
+    leaves = jax.tree.leaves(_tables(tree), is_leaf=is_data)
+    arrays = (a if hasattr(a, "dtype") else as_array(a, "x") for a in leaves if is_data(a) or isinstance(a, float))
+    return tuple(getattr(a.dtype, "categories", a).dtype.kind in "iu" for a in arrays)
 
 
 def _is_numeric(dtype: Any) -> bool:

@@ -10,9 +10,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.tree_util import PyTreeDef
 
-from . import _kernel, _linalg, _loop
+from . import _jaxpr, _kernel, _linalg, _loop
 from ._loop import Run, Solution
 from ._methods.lm import LevenbergMarquardt
+from ._methods.lbfgs import LBFGS
+from ._objective import Point
 from ._task import Job
 
 LANES = 16
@@ -25,21 +27,30 @@ class Axis(NamedTuple):
     mapped: tuple[bool, ...]
 
 
-class Plan(NamedTuple):
-    lanes: int
-    one_kernel: bool
+def lane_count(structure: PyTreeDef, leaves: tuple[Any, ...], varies: tuple[bool, ...]) -> int:
+    """How many problems to tick side by side on a CPU."""
+    settings = structure.unflatten(leaves).settings
+    if settings.history or isinstance(settings.method, LevenbergMarquardt):
+        return 1
 
+    def evaluate(leaves: list[Any]) -> Point:
+        task = structure.unflatten(leaves).task()
+        return task.objective.evaluate(task.start)
 
-def plan(job: Job) -> Plan:
-    """How many problems to tick side by side on a CPU. `job` may hold shapes in place of arrays."""
-    jaxpr = jax.make_jaxpr(_loop.solve_one)(job).jaxpr
-    settings = job.settings
-    # Lanes overlap the latency of tiny problems' scalar logic, and share the cost of dispatch and
-    # of common matrices among problems too large for one kernel. In between, they only add work.
-    if _kernel.fits_one_kernel(jaxpr):
-        is_tiny = settings.layout.size <= _linalg.TINY and not isinstance(settings.method, LevenbergMarquardt)
-        return Plan(LANES if is_tiny and not settings.history else 1, True)
-    return Plan(1 if jaxpr.effects or settings.history or settings.layout.size > 1000 else LANES, False)
+    alone = jax.make_jaxpr(evaluate)(list(leaves)).jaxpr
+    stacked = [jax.ShapeDtypeStruct((LANES, *a.shape), a.dtype) if v else a for a, v in zip(leaves, varies)]
+    together = jax.make_jaxpr(over_axes(evaluate, (Axis(LANES, varies),)))(stacked).jaxpr
+    if alone.effects or math.isinf(_jaxpr.work(alone)):
+        return 1
+    # Lanes overlap the latency of a tiny problem's scalar logic, share the cost of dispatch where
+    # the loop cannot be one kernel, and read a matrix that all problems share only once.
+    if _kernel.fits_one_kernel(alone):
+        pays = settings.layout.size <= _linalg.TINY and _kernel.fits_one_kernel(together)
+        pays &= not isinstance(settings.method, LBFGS) or not settings.method.memory
+    else:
+        pays = _jaxpr.work(alone) < 10_000 and settings.layout.size <= 32
+    shares = _jaxpr.work(alone) > 50_000 and _jaxpr.work(together) < LANES / 4 * _jaxpr.work(alone)
+    return LANES if pays or shares else 1
 
 
 @functools.lru_cache(maxsize=256)
@@ -53,15 +64,25 @@ def solution_shapes(structure: PyTreeDef, leaves: tuple[Any, ...], x64: bool) ->
     return jax.eval_shape(unsolved, structure.unflatten(leaves))
 
 
+def one_problem(avals: Any, axes: tuple[Axis, ...]) -> tuple[Any, ...]:
+    """The shapes of a job's leaves without their batch axes."""
+    return tuple(
+        jax.ShapeDtypeStruct(a.shape[sum(axis.mapped[i] for axis in axes) :], a.dtype, weak_type=a.weak_type)
+        for i, a in enumerate(avals)
+    )
+
+
 def solve_all(structure: PyTreeDef, leaves: Sequence[Any], axes: tuple[Axis, ...], on_cpu: bool) -> Solution:
     batch = _Batch(structure, leaves, axes)
     if not on_cpu:
         return batch.in_lockstep()
     if not axes:
         return _kernel.fuse(_loop.solve_one, structure.unflatten(leaves))
-    lanes = plan(jax.eval_shape(batch.job, 0)).lanes if batch.size >= 4 * LANES else 1
+    one = one_problem(map(jax.typeof, leaves), axes)
+    lanes = lane_count(structure, one, batch.varies) if batch.size >= 2 * LANES else 1
+    shapes = solution_shapes(structure, one, jax.enable_x64.value)
     solutions = _kernel.fuse(
-        lambda leaves: _Batch(structure, leaves, axes).run(lanes), leaves
+        lambda leaves: _Batch(structure, leaves, axes).run(lanes, shapes), leaves
     )
     return jax.tree.map(lambda a: a.reshape(batch.shape + a.shape[1:]), solutions)
 
@@ -71,6 +92,7 @@ class _Batch:
         self.structure, self.leaves, self.axes = structure, leaves, axes
         self.shape = tuple(axis.size for axis in axes)
         self.size = math.prod(self.shape)
+        self.varies = tuple(map(any, zip(*(axis.mapped for axis in axes))))
 
     def job(self, number: Any) -> Job:
         leaves = list(self.leaves)
@@ -84,8 +106,7 @@ class _Batch:
         """An accelerator has room for the whole batch at once."""
         return over_axes(lambda leaves: _loop.solve_one(self.structure.unflatten(leaves)), self.axes)(list(self.leaves))
 
-    def run(self, lanes: int) -> Solution:
-        shapes = jax.eval_shape(lambda: _loop.solve_one(self.job(0)))
+    def run(self, lanes: int, shapes: Solution) -> Solution:
         solutions = jax.tree.map(lambda s: jnp.zeros((self.size, *s.shape), s.dtype), shapes)
         if not self.size:
             return solutions
@@ -104,11 +125,9 @@ class _Batch:
 
         Once no problem is waiting, a free lane repeats the last one, and is not waited for.
         """
-        varies = [any(flags) for flags in zip(*(axis.mapped for axis in self.axes))]
-
         def own_leaves(number: Array) -> list[Any]:
             leaves = jax.tree.leaves(self.job(jnp.minimum(number, count - 1)))
-            return [leaf if flag else None for leaf, flag in zip(leaves, varies)]
+            return [leaf if flag else None for leaf, flag in zip(leaves, self.varies)]
 
         def job_of(own: list[Any]) -> Job:
             return self.structure.unflatten(b if a is None else a for a, b in zip(own, self.leaves))

@@ -6,7 +6,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxprs_in_params
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Primitive, jaxprs_in_params
 
 CUSTOM_RULES = frozenset({"custom_jvp_call", "custom_vjp_call"})
 
@@ -30,6 +30,11 @@ def equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
         yield eqn
         for inner in jaxprs_in_params(eqn.params):
             yield from equations(inner)
+
+
+def bind(eqn: JaxprEqn, operands: Sequence[Any]) -> list[Any]:
+    results = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params))
+    return results if eqn.primitive.multiple_results else [results]
 
 
 def size(variable: Any) -> int:
@@ -89,14 +94,15 @@ def is_inexact(value: Any) -> bool:
     return hasattr(value, "dtype") and jnp.issubdtype(value.dtype, jnp.inexact)
 
 
-def work(jaxpr: Jaxpr) -> float:
+def work(jaxpr: Jaxpr, ignore: Primitive | None = None) -> float:
     """Roughly how many numbers one evaluation touches; infinite if that is unknown."""
     total = math.inf if jaxpr.effects else 0.0
     for eqn in jaxpr.eqns:
         name = eqn.primitive.name
         inner = sum(map(work, jaxprs_in_params(eqn.params)))
-        if name in ("while", "pure_callback", "jaxgd_solve"):
+        if name in ("while", "pure_callback", "jaxgd_solve") and eqn.primitive is not ignore:
             return math.inf
         repeats = eqn.params["length"] if name == "scan" else 1
-        total += repeats * inner or max(map(size, [*eqn.invars, *eqn.outvars]), default=0)
+        if eqn.primitive is not ignore:
+            total += repeats * inner or max(map(size, [*eqn.invars, *eqn.outvars]), default=0)
     return total

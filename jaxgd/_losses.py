@@ -6,6 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from ._linalg import norm
+
 # rho(z) for z = (residual / loss_scale)², with scipy's names. Each is z near 0.
 ROBUST: dict[str, Callable[[Array], Array]] = {
     "huber": lambda z: jnp.where(z <= 1, z, 2 * jnp.sqrt(jnp.maximum(z, 1)) - 1),
@@ -54,6 +56,19 @@ class Robust(_Weighted):
         first, second = jax.jvp(slope, (z,), (2 * z,))
         return first, first + second
 
+    def sigma(self, residual: Array, present: Array, dof: Array, known: bool) -> Array:
+        """The σ for which σ²(JᵀJ)⁻¹ is the covariance of this estimate, by Huber's formula."""
+        slope, curvature = self.derivatives(residual)
+        points = jnp.sum(present, dtype=residual.dtype)
+        mean = jnp.sum(curvature, where=present) / points
+        if known:
+            sigma = 1 / jnp.sqrt(mean)
+        else:
+            variance = jnp.sum(jnp.square(curvature - mean), where=present) / points
+            correction = 1 + (1 - dof / points) * variance / jnp.square(mean)
+            sigma = correction * norm(slope * residual) / (jnp.sqrt(dof.astype(mean.dtype)) * mean)
+        return jnp.where(mean > 0, sigma, jnp.inf)
+
     def reweigh(self, residual: Array) -> tuple[Array, Array]:
         slope, curvature = self.derivatives(residual)
         # Outliers have no positive curvature of their own; lend them some, so the model has a floor.
@@ -76,9 +91,11 @@ class Poisson(_Weighted):
         return jnp.sum(jnp.where(residual < 0, jnp.nan, terms))
 
     def reweigh(self, residual: Array) -> tuple[Array, Array]:
-        positive = residual > 0
-        weight = positive / jnp.sqrt(jnp.where(positive, residual, 1))
-        return weight, (residual - self.counts) * weight
+        # Fisher's weight 1 / expected would make a wall of an empty bin that expects nothing.
+        seen = self.counts > 0
+        variance = jnp.where(seen, residual, jnp.maximum(residual, 1e-3))
+        weight = 1 / jnp.sqrt(variance)
+        return weight, jnp.where(seen, residual - self.counts, variance) * weight
 
 
 def check_loss(name: str, scale: float, extra: tuple[str, ...] = ()) -> None:

@@ -18,9 +18,9 @@ from ._precision import Precision
 from ._pytree import PyTree, is_traced, record, static
 from ._result import Result
 from ._settings import Options
-from ._status import Status
+from ._snapshot import reuse
 from ._task import Settings, Task
-from ._trace import Traced, trace
+from ._trace import Traced, restore, shape_of, trace
 from .prox import Prox
 
 
@@ -164,7 +164,7 @@ def solve_function(
         start = Parameters(x0, "x0", precision)
         start.require_finite()
         traced, arrays = trace_objective(fun, start, args, precision, has_aux, is_scalar=loss is None)
-        scale = None if loss in (None, "linear") else precision.cast(loss_scale).astype(start.layout.dtype)
+        scale = _settings.loss_scale(loss, loss_scale, start)
         residuals = traced.outputs[0].size if loss else 0
         job = _settings.configure(lambda s: Minimisation(s, traced, arrays, scale, loss), start, options, residuals)
         return job, start
@@ -197,7 +197,9 @@ def trace_objective(
         return (_as_scalar(output) if is_scalar else _as_residuals(output)), aux
 
     with explained(name, fun):
-        return trace(call, start.leaves, arrays), arrays
+        shapes = jax.tree.map(shape_of, (start.leaves, arrays))
+        reads = fun, join(shapes[0]), join_args(shapes[1]), has_aux, is_scalar
+        return reuse(lambda: trace(call, *shapes), *reads), arrays
 
 
 def _as_scalar(value: Any) -> Array:
@@ -228,12 +230,12 @@ def as_result(solution: Solution, start: Parameters, method: str) -> Result:
         x=start.join(solution.x),
         fun=solution.fun,
         grad=start.join(solution.grad),
-        aux=solution.report,
+        aux=restore(solution.report),
         success=solution.success,
         status=solution.status,
         nit=solution.nit,
         nfev=solution.nfev,
-        history=_settings.as_history(solution, start),
+        history=_settings.as_history(solution, start.join),
         oscillation=solution.oscillation,
         method=method,
     )

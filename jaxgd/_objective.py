@@ -9,6 +9,7 @@ from jax import Array, lax
 
 from . import _jaxpr, _linalg
 from ._bounds import Box
+from ._columns import value_and_columns
 from ._linalg import Factor, norm, reciprocal
 from ._losses import Loss
 from ._params import Layout
@@ -92,8 +93,7 @@ class Squares(Objective):
         if n > _linalg.SMALL:
             residual, push = jax.linearize(self.residual, x)
             return residual, jax.vmap(push)(jnp.eye(n, dtype=x.dtype))
-        residual, push = jax.linearize(self.residual, x)
-        return residual, [push(row) for row in jnp.eye(n, dtype=x.dtype)]
+        return value_and_columns(self.residual, x)
 
     def linearise(self, x: Array, box: Box | None, careful: bool = False) -> Point:
         """Evaluate, with a Gauss-Newton model. `careful` is slower and can be differentiated."""

@@ -66,7 +66,7 @@ class Parameters:
     def __init__(self, start: PyTree, name: str, precision: Precision) -> None:
         self.name = name
         refuse_running_state(start, name)
-        if is_data(start) or isinstance(start, range):
+        if is_data(start):
             self.tree = precision.cast(as_array(start, name))
         else:
             self.tree = _with_float_numbers(start, name, precision)

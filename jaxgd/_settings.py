@@ -13,6 +13,7 @@ import numpy as np
 from ._bounds import read_limits
 from ._limits import require_history_memory
 from ._loop import Solution
+from ._losses import ROBUST
 from ._methods.choose import choose_method
 from ._objective import Squares
 from ._result import History
@@ -66,6 +67,12 @@ def configure(
     return make_job(dataclasses.replace(settings, method=method, max_steps=steps, history=history))
 
 
+def loss_scale(loss: str | None, scale: Any, start: Parameters) -> Any:
+    if loss not in ROBUST:
+        return None
+    return scale.astype(start.layout.dtype) if is_traced(scale) else np.asarray(scale, start.layout.dtype)
+
+
 def whole_number(value: Any, name: str, least: int) -> int:
     is_real = isinstance(value, numbers.Real | np.ndarray | jax.Array) and not np.ndim(value)
     if not (is_real and value >= least and value % 1 == 0):
@@ -103,14 +110,14 @@ def run(job: Job, progress: bool | None, callback: Callable[[Solution], Any] | N
         return solve_now(job)
 
 
-def as_history(solution: Solution, start: Parameters) -> History | None:
+def as_history(solution: Solution, join: Callable[..., PyTree]) -> History | None:
     """The history in the user's tree, cut to its length where that is known."""
     history = solution.history
     if history is None:
         return None
-    if not is_traced(solution.nit):
+    if not is_traced(solution.nit) and not np.ndim(solution.nit):
         history = jax.tree.map(lambda entries: _head(entries, int(solution.nit) + 1), history)
-    return History(start.join(history.x), history.fun, history.grad_norm)
+    return History(join(history.x), history.fun, history.grad_norm)
 
 
 def _head(entries: Any, count: int) -> Any:
@@ -144,9 +151,9 @@ def explain_start(job: Job, solution: Solution, name: str, shape: tuple[int, ...
 
 def warn_if_failed(result: Any, max_steps: Any) -> None:
     """Call this straight from an entry point, so that the warning points at the user's line."""
-    if is_traced(result.status):
+    if is_traced(result.status) or not getattr(result.status, "is_fully_addressable", True):
         return
-    status = int(result.status)
-    expected = max_steps is not None and status == Status.MAX_STEPS
-    if status != Status.CONVERGED and not expected:
+    status = np.asarray(result.status)  # a batch fails only if all of it does
+    failed = (status != Status.CONVERGED) & ((status != Status.MAX_STEPS) | (max_steps is None))
+    if failed.size and failed.all():
         warnings.warn(result.message, ConvergenceWarning, stacklevel=3)

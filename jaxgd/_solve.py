@@ -39,16 +39,8 @@ def solve_now(job: Job) -> Solution:
     return solve(job)
 
 
-def one_problem(structure: PyTreeDef, avals: Any, axes: tuple[Axis, ...]) -> tuple[Any, ...]:
-    """The shapes of a job's leaves without their batch axes."""
-    return tuple(
-        jax.ShapeDtypeStruct(a.shape[sum(axis.mapped[i] for axis in axes) :], a.dtype, weak_type=a.weak_type)
-        for i, a in enumerate(avals)
-    )
-
-
 def _shapes(structure: PyTreeDef, avals: Any, axes: tuple[Axis, ...]) -> Solution:
-    return _engine.solution_shapes(structure, one_problem(structure, avals, axes), jax.enable_x64.value)
+    return _engine.solution_shapes(structure, _engine.one_problem(avals, axes), jax.enable_x64.value)
 
 
 @functools.partial(jax.jit, static_argnames=("structure", "axes"), compiler_options=_kernel.COMPILER_OPTIONS)

@@ -68,6 +68,7 @@ class Task:
     def of(cls, objective: Objective, settings: Settings, status: Any = Status.RUNNING) -> "Task":
         start = settings.layout.flatten(settings.start)
         box = settings.limits and settings.limits.box(settings.layout, start)
+        status = jnp.where(settings.wanted, status, Status.STOPPED)
         if box:
             status = jnp.where(jnp.all(box.lower <= box.upper), status, Status.BAD_INPUT)
         task = cls(objective, settings, start, box, jnp.asarray(status, jnp.int32))

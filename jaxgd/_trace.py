@@ -13,7 +13,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Var
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Var, valid_jaxtype
 
 from . import _jaxpr
 from ._pytree import PyTree, record, static
@@ -68,9 +68,14 @@ class Traced:
         return self.program.outputs
 
 
+@jax.jit
+def run_traced(fun: Traced, *args: PyTree) -> PyTree:
+    return fun(*args)
+
+
 def trace(fun: Callable[..., PyTree], *args: PyTree) -> Traced:
     """Trace `fun` afresh on arguments with the shapes and dtypes of `args`."""
-    shapes = jax.tree.map(_shape, args)
+    shapes = jax.tree.map(shape_of, args)
     closed, outputs = _make_jaxpr(fun, shapes)
     if _has_stale_constant(closed, fun, shapes):
         del closed
@@ -91,15 +96,29 @@ def _intern(program: Program) -> Program:
     return program
 
 
-def _shape(value: Any) -> jax.ShapeDtypeStruct:
+def shape_of(value: Any) -> jax.ShapeDtypeStruct:
     aval = jax.typeof(value) if isinstance(value, float | complex | int | jax.Array) else value
     dtype = jax.dtypes.canonicalize_dtype(aval.dtype, allow_extended_dtype=True)
     return jax.ShapeDtypeStruct(aval.shape, dtype, weak_type=getattr(aval, "weak_type", False))
 
 
+@jax.tree_util.register_static
+class _Static(_jaxpr.Identity):
+    """Carries an output that is not an array, such as a model's activation function."""
+
+
 def _make_jaxpr(fun: Callable[..., PyTree], shapes: PyTree) -> tuple[ClosedJaxpr, PyTree]:
-    # A new lambda has no cached trace.
-    return jax.make_jaxpr(lambda *args: fun(*args), return_shape=True)(*shapes)
+    def fresh(*args: PyTree) -> PyTree:  # a new function has no cached trace
+        return jax.tree.map(lambda a: a if valid_jaxtype(a) else _Static(a), fun(*args))
+
+    return jax.make_jaxpr(fresh, return_shape=True)(*shapes)
+
+
+def restore(outputs: PyTree) -> PyTree:
+    """Unwrap the outputs of a traced function that are not arrays."""
+    return jax.tree.map(
+        lambda a: a.value if isinstance(a, _Static) else a, outputs, is_leaf=lambda a: isinstance(a, _Static)
+    )
 
 
 def _has_stale_constant(closed: ClosedJaxpr, fun: Callable[..., PyTree], shapes: PyTree) -> bool:
@@ -168,7 +187,7 @@ def _rules_fingerprint(jaxpr: Jaxpr) -> Hashable:
         return jax.jvp(run, (floats,), (floats,))
 
     try:
-        closed = jax.make_jaxpr(derivative)(*(_shape(v.aval) for v in jaxpr.invars))
+        closed = jax.make_jaxpr(derivative)(*(shape_of(v.aval) for v in jaxpr.invars))
     except (TypeError, ValueError, NotImplementedError):
         return object()  # the rules cannot be read, so share this program with no other
     return _jaxpr.fingerprint(closed.jaxpr), tuple(np.asarray(c).tobytes() for c in closed.consts)

@@ -1,0 +1,142 @@
+"""Run a traced function over the rows of host arrays, in chunks, on every core or device.
+
+Every chunk has the same shape and a count of the rows in use, so one compiled program serves any
+batch size. Workers size their chunks by the time that the last one took.
+"""
+
+import functools
+import math
+import os
+import threading
+import time
+from collections.abc import Sequence
+from concurrent import futures
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.extend.core import Jaxpr, Var
+
+from . import _jaxpr, _kernel
+from ._data import as_array
+from ._progress import bar
+from ._solve import solve_p
+from ._trace import Program, Traced
+
+CHUNK_SECONDS = 0.1
+_CHUNK_BYTES = {"cpu": 2**21}
+_ACCELERATOR_CHUNK_BYTES = 2**28
+# Beyond this much work outside its solves, a row is worth a loop step of its own.
+_MAPPED_WORK = 20_000
+
+
+class _Plan:
+    def __init__(self, program: Program, constants: int) -> None:
+        jaxpr, platform = program.jaxpr, jax.default_backend()
+        self.mapped = platform != "cpu" or _jaxpr.work(jaxpr, ignore=solve_p) < _MAPPED_WORK
+        rows = [*jaxpr.invars[constants:], *jaxpr.outvars]
+        row_bytes = sum(_jaxpr.size(v) * v.aval.dtype.itemsize for v in rows)
+        budget = _CHUNK_BYTES.get(platform, _ACCELERATOR_CHUNK_BYTES)
+        self.capacity = max(budget // max(row_bytes, 256), 1)
+        self.rows_per_second = 0.0
+
+
+_plan = functools.lru_cache(maxsize=256)(_Plan)
+
+
+def map_rows(fun: Traced, arrays: Sequence[Any], batch_dims: int, progress: bool | None) -> list[np.ndarray]:
+    """The flat outputs of `fun` for each index into the first `batch_dims` axes of the arrays."""
+    shape, plan = arrays[0].shape[:batch_dims], _plan(fun.program, len(fun.constants))
+    total, x64, cursor = math.prod(shape), jax.enable_x64.value, 0
+    inputs = [v.aval for v in fun.program.jaxpr.invars[len(fun.constants) :]]
+    outputs = [_aligned((total, *s.shape), s.dtype) for s in jax.tree.leaves(fun.outputs)]
+    devices = [None] * _cores() if jax.default_backend() == "cpu" else jax.local_devices()
+    lock, cancelled = threading.Lock(), threading.Event()
+
+    def claim(workers: int) -> tuple[int, int]:
+        nonlocal cursor
+        with lock:
+            share = max((total - cursor) / workers, plan.rows_per_second * CHUNK_SECONDS / 100)
+            count = math.ceil(min(plan.rows_per_second * CHUNK_SECONDS, plan.capacity, share)) or 1
+            start, cursor = cursor, min(cursor + count, total)
+            return start, cursor
+
+    def work(device: Any, workers: int) -> None:
+        buffers = [_aligned((plan.capacity, *a.shape), a.dtype) for a in inputs]
+        with jax.enable_x64(x64), jax.default_device(device), jax.core.eval_context():
+            local = jax.device_put(fun) if workers > 1 else fun
+            while not cancelled.is_set():
+                start, stop = claim(workers)
+                if start == stop:
+                    return
+                began = time.perf_counter()
+                for buffer, array in zip(buffers, arrays):
+                    buffer[: stop - start] = as_array(_rows(array, shape, start, stop), "the batch")
+                results = _chunk(local, buffers, np.int32(stop - start), plan.mapped)
+                for output, result in zip(outputs, results):
+                    output[start:stop] = np.asarray(result)[: stop - start]
+                plan.rows_per_second = (stop - start) / (time.perf_counter() - began)
+                if workers > 1:
+                    shown.update(stop - start)
+
+    if total <= plan.rows_per_second * CHUNK_SECONDS / 100 and not progress:
+        work(None, 1)  # over before a thread could start
+    elif total:
+        pool = futures.ThreadPoolExecutor(len(devices))
+        try:
+            with bar(total, progress, "problem") as shown:
+                pending = {pool.submit(work, device, len(devices) + 1) for device in devices}
+                while pending:  # waiting in slices keeps Ctrl-C quick
+                    done, pending = futures.wait(pending, CHUNK_SECONDS, futures.FIRST_EXCEPTION)
+                    for future in done:
+                        future.result()
+        finally:
+            cancelled.set()
+            pool.shutdown(wait=False)
+    return [output.reshape(shape + output.shape[1:]) for output in outputs]
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _rows(array: Any, shape: tuple[int, ...], start: int, stop: int) -> Any:
+    """A range of rows. Reshaping instead might copy the whole of a memory-mapped cube."""
+    return array[start:stop] if len(shape) == 1 else array[np.unravel_index(np.arange(start, stop), shape)]
+
+
+def _aligned(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    """Zeros that JAX can use without a copy."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    raw = np.zeros(size + 64, np.uint8)
+    return raw[-raw.ctypes.data % 64 :][:size].view(dtype).reshape(shape)
+
+
+@functools.partial(jax.jit, static_argnames="mapped", compiler_options=_kernel.COMPILER_OPTIONS)
+def _chunk(fun: Traced, rows: list[Array], count: Array, mapped: bool) -> list[Array]:
+    capacity = len(rows[0])
+    if mapped:
+        jaxpr = _with_wanted_flag(fun.program.jaxpr)
+        return jax.vmap(lambda wanted, row: jax.core.eval_jaxpr(jaxpr, [], wanted, *fun.constants, *row))(
+            jnp.arange(capacity) < count, rows
+        )
+
+    def step(i: Array, outputs: list[Array]) -> list[Array]:
+        return _kernel.put(outputs, jax.tree.leaves(fun(*_kernel.take(rows, i))), i)
+
+    empty = [jnp.zeros((capacity, *s.shape), s.dtype) for s in jax.tree.leaves(fun.outputs)]
+    return lax.fori_loop(0, count, step, empty)
+
+
+def _with_wanted_flag(jaxpr: Jaxpr) -> Jaxpr:
+    """Give the program a first input that tells its solves whether this row is padding."""
+    wanted = Var(jax.core.ShapedArray((), np.dtype(bool)))
+
+    def flagged(eqn: Any) -> Any:
+        if eqn.primitive is not solve_p or any(axis.mapped[0] for axis in eqn.params["axes"]):
+            return eqn
+        return eqn.replace(invars=[wanted, *eqn.invars[1:]])
+
+    return jaxpr.replace(invars=[wanted, *jaxpr.invars], eqns=list(map(flagged, jaxpr.eqns)))

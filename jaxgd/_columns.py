@@ -1,0 +1,68 @@
+"""The columns of a Jacobian, each computed from only the terms that its parameter enters.
+
+Forward mode pushes a unit vector through the whole linearised model, and XLA may not drop a
+product with zero. For a sum of three peaks that is several times the needed work, and a NaN in one
+column would spread to all.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
+
+from ._jaxpr import bind
+
+# The operations that pick parameters out of a vector, done now on the known unit vector.
+_PICKS: dict[str, Callable[..., list[np.ndarray]]] = {
+    "slice": lambda a, start_indices, limit_indices, strides: [
+        a[tuple(map(slice, start_indices, limit_indices, strides or [1] * a.ndim))]
+    ],
+    "squeeze": lambda a, dimensions: [np.squeeze(a, dimensions)],
+    "reshape": lambda a, new_sizes, dimensions, **_: [
+        np.transpose(a, dimensions or range(a.ndim)).reshape(new_sizes)
+    ],
+    "split": lambda a, sizes, axis: np.split(a, np.cumsum(sizes)[:-1], axis),
+    "unstack": lambda a, axis: list(np.moveaxis(a, axis, 0)),
+}
+
+
+def value_and_columns(fun: Callable[[Array], Array], x: Array) -> tuple[Array, list[Array]]:
+    value, push = jax.linearize(fun, x)
+    linear = jax.make_jaxpr(push)(x)
+    columns = [_push(linear, unit) for unit in np.eye(len(x), dtype=x.dtype)]
+    return value, [jnp.zeros_like(value) if c is None else jnp.asarray(c) for c in columns]
+
+
+def _push(linear: ClosedJaxpr, unit: np.ndarray) -> Any:
+    """Evaluate a linear map, with None for a tangent that is known to be zero."""
+    constants = dict(zip(linear.jaxpr.constvars, linear.consts))
+    tangents: dict[Any, Any] = {linear.jaxpr.invars[0]: unit}
+
+    def read(atom: Any) -> Any:
+        return atom.val if isinstance(atom, Literal) else tangents.get(atom, constants.get(atom))
+
+    for eqn in linear.jaxpr.eqns:
+        operands = list(map(read, eqn.invars))
+        moving = [read(a) for a in eqn.invars if not isinstance(a, Literal) and a in tangents]
+        if not moving:
+            constants.update(zip(eqn.outvars, bind(eqn, operands)))
+        elif all(tangent is None for tangent in moving):
+            tangents.update(dict.fromkeys(eqn.outvars))
+        else:
+            tangents.update(zip(eqn.outvars, _apply(eqn, operands)))
+    return read(linear.jaxpr.outvars[0])
+
+
+def _apply(eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
+    name, known = eqn.primitive.name, [a for a in operands if a is not None]
+    if name in _PICKS and isinstance(operands[0], np.ndarray):
+        pieces = _PICKS[name](operands[0], **eqn.params)
+        return [np.asarray(piece) if piece.any() else None for piece in pieces]
+    if name in ("add", "add_any") and len(known) == 1:
+        return [jnp.broadcast_to(known[0], eqn.outvars[0].aval.shape)]
+    zeros = (jnp.zeros(atom.aval.shape, atom.aval.dtype) if a is None else a for a, atom in zip(operands, eqn.invars))
+    return bind(eqn, list(zeros))

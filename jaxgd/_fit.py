@@ -1,0 +1,270 @@
+"""`fit`: a model and data become a least-squares job, whose end has error bars."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple, cast
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from . import _covariance, _precision, _settings
+from ._arguments import explained
+from ._bounds import Box
+from ._data import as_arrays, refuse_misaligned
+from ._fit_result import FitResult
+from ._predictors import Model, as_indices, read_predictors, with_fewest_indices
+from ._linalg import every, total
+from ._loop import Solution
+from ._losses import Loss, Poisson, Robust, check_loss
+from ._objective import Point, Squares, Traits
+from ._observations import Observations, clean_predictor, shaped_like_y
+from ._params import Parameters
+from ._precision import Precision
+from ._pytree import PyTree, is_array, is_traced, record, split, static
+from ._settings import Options
+from ._snapshot import reuse
+from ._status import Status
+from ._task import Settings, Task
+from ._trace import Traced, restore, run_traced, shape_of, trace
+from .prox import Prox
+
+
+class Report(NamedTuple):
+    stderr: list[Array]
+    root: Array
+    chi2: Array
+    dof: Array
+    at_bound: list[Array]
+
+
+@record
+class Fitting:
+    settings: Settings
+    model: Traced
+    """(leaves, x) -> an array shaped like y"""
+    x: list[Any]
+    data: Observations
+    loss_scale: Any
+    loss: str = static()
+    known_noise: bool = static()
+
+    @property
+    def work(self) -> float:
+        return self.model.program.work * self.settings.layout.size
+
+    def residuals(self, x: Array) -> Array:
+        prediction = self.model(self.settings.layout.unflatten(x), self.x)
+        return self.data.residuals(prediction).astype(x.dtype)
+
+    def dof(self, box: Box | None) -> Array:
+        n = self.settings.layout.size
+        points = total(self.data.present().astype(jnp.float32)) if self.data.y.size < 2**23 else jnp.sum(self.data.present())
+        return points.astype(jnp.int32) - (n if box is None else jnp.sum(~box.fixed, dtype=jnp.int32))
+
+    def task(self) -> Task:
+        dtype, loss = self.settings.layout.dtype, Loss()
+        if self.loss == "poisson":
+            loss = Poisson(jnp.where(self.data.missing(), 0, self.data.y).ravel().astype(dtype))
+        elif self.loss != "linear":
+            loss = Robust(self.loss, self.loss_scale)
+        task = Task.of(Squares(self.residuals, loss, Traits.of(self.model, self.settings.layout)), self.settings)
+        faulty = ~every(~functools.reduce(jnp.logical_or, self.data.faults().values()).ravel())
+        status = jnp.where(self.dof(task.box) < 0, Status.TOO_FEW_POINTS, task.status)
+        return dataclasses.replace(task, status=jnp.where(faulty, Status.BAD_INPUT, status).astype(jnp.int32))
+
+    def report(self, task: Task, end: Point, status: Array) -> Report:
+        layout, x, dof = self.settings.layout, end.x, self.dof(task.box)
+        objective, model, nowhere = cast(Squares, task.objective), end.model, jnp.zeros(len(end.x), bool)
+        held = task.box.holds(x, end.grad) if task.box else nowhere
+        at_bound = task.box.touches(x) & ~task.box.fixed if task.box else nowhere
+        robust = objective.loss if isinstance(objective.loss, Robust) else None
+        if model is None or robust:
+            plain = Squares(self.residuals, Loss(), objective.traits) if robust else objective
+            model = plain.linearise(x, Box(jnp.where(held, x, -jnp.inf), jnp.where(held, x, jnp.inf)), careful=True).model
+        assert model is not None
+
+        known = self.known_noise
+        sigma = jnp.ones((), x.dtype) if known else model.length / jnp.sqrt(jnp.maximum(dof, 1).astype(x.dtype))
+        if robust:
+            sigma = robust.sigma(self.residuals(x), self.data.present(), dof, known)
+        stderr, root = _covariance.from_jacobian(model, ~held, sigma, task.eps)
+        stderr = jnp.where(held, 0, jnp.where(known | (dof > 0), stderr, jnp.inf))
+        converged = status == Status.CONVERGED
+        stderr = jnp.where(at_bound | ~converged, jnp.nan, stderr)
+        chi2 = 2 * (objective.value(x) if self.settings.prox else end.value)
+        flags = [leaf.real != 0 for leaf in layout.unflatten(at_bound.astype(x.dtype))]
+        return Report(layout.unflatten(stderr), jnp.where(converged, root, 0), chi2, jnp.maximum(dof, 0), flags)
+
+
+class FitOptions(NamedTuple):
+    sigma: Any
+    absolute_sigma: bool
+    loss: str
+    loss_scale: Any
+    solver: Options
+
+    @property
+    def known_noise(self) -> bool:
+        return bool(self.absolute_sigma) or self.loss == "poisson"
+
+
+def fit(
+    model: Callable[[PyTree, PyTree], Any],
+    x: PyTree,
+    y: Any,
+    p0: PyTree,
+    *,
+    sigma: Any = None,
+    absolute_sigma: bool = False,
+    loss: str = "linear",
+    loss_scale: Any = 1.0,
+    method: Any = None,
+    bounds: Any = None,
+    fixed: Any = None,
+    prox: Prox | None = None,
+    tol: Any = None,
+    max_steps: int | None = None,
+    history: bool = False,
+    progress: bool | None = False,
+    callback: Callable[[FitResult], Any] | None = None,
+    dtype: Any = None,
+) -> FitResult:
+    """Fit `model(params, x)` to `y` by minimising χ² = Σ ((model − y) / sigma)², with error bars.
+
+    The covariance is (JᵀJ)⁻¹ for the Jacobian J of the weighted residuals, times χ² / dof unless
+    `absolute_sigma` is set. NaN and masked entries of `y`, `sigma` and `x` are left out.
+
+    Args:
+        model: A JAX-traceable function that returns an array shaped like `y`.
+        x: The predictors: an array, any pytree of them, or a DataFrame.
+        y: The data, real or complex, of any shape.
+        p0: The start, as any pytree, or a traceable `guess(x, y)` that returns one. A guess sees
+            missing entries as NaN.
+        sigma: Standard deviations that broadcast against `y`, or the covariance matrix of 1-D data.
+        absolute_sigma: Whether `sigma` is the true noise, and not only relative weights.
+        loss: A loss of `least_squares`, or "poisson" for maximum likelihood on counts.
+        loss_scale: The weighted residual beyond which a robust loss discounts a point.
+
+    The other options are those of `least_squares`.
+
+    >>> import jax.numpy as jnp, jaxgd
+    >>> decay = lambda p, t: p["height"] * jnp.exp(-p["rate"] * t)
+    >>> f = jaxgd.fit(decay, [0, 1, 2, 3], [10.1, 6.0, 3.7, 2.2], {"height": 1, "rate": 1})
+    >>> print(f"{f.params['rate']:.3f} ± {f.stderr['rate']:.3f}")
+    0.508 ± 0.005
+    """
+    refuse_misaligned(x=x, y=y, sigma=sigma)
+    solver = Options(method, bounds, fixed, prox, tol, max_steps, history)
+    options = FitOptions(sigma, absolute_sigma, loss, loss_scale, solver)
+    precision, job, (start, predictor) = _precision.prepare(
+        lambda precision: build_job(model, x, y, p0, options, precision), (p0, x, y, sigma), (), dtype
+    )
+
+    def present(solution: Solution) -> FitResult:
+        return as_fit_result(precision.deliver(solution), start.join, predictor, job.settings.method.name, options.known_noise)
+
+    with precision.scope():
+        solution = _settings.run(job, progress, callback and (lambda s: callback(present(s))))
+        result = present(solution)
+        if not is_traced(result.status) and result.status == Status.TOO_FEW_POINTS:
+            points = int(job.data.present().sum())
+            raise ValueError(
+                f"y has too few points: {points} usable for {points - int(job.dof(job.task().box))} free parameters"
+            )
+        _settings.explain_start(job, solution, "model", job.data.y.shape)
+    _settings.warn_if_failed(result, max_steps)
+    return result
+
+
+def build_job(
+    model: Callable[..., Any], x: PyTree, y: Any, p0: PyTree, options: FitOptions, precision: Precision
+) -> tuple[Fitting, tuple[Parameters, Model]]:
+    check_loss(options.loss, options.loss_scale, extra=("poisson",))
+    data = Observations.read(y, options.sigma, precision, options.loss == "poisson")
+    raw, integers, join_x = read_predictors(x, precision)
+    if is_guess(p0):
+        p0 = _guess(p0, raw, integers, join_x, data, precision)
+    start = Parameters(p0, "p0", precision)
+    start.require_finite()
+
+    def trace_model(indices: tuple[bool, ...]) -> Traced:
+        def call(leaves: list[Array], x: list[Array]) -> Array:
+            return shaped_like_y(model(start.join(leaves), join_x(as_indices(x, indices))), data.y)
+
+        return trace(call, start.leaves, raw)
+
+    with explained("model", model):
+        reads = model, start.join(_shapes(start.leaves)), join_x(_shapes(raw)), integers, shape_of(data.y)
+        traced, indices = reuse(lambda: with_fewest_indices(trace_model, integers), *reads)
+
+    cleaned, gaps, infinities = [], np.zeros(data.y.shape, bool), np.zeros(data.y.shape, bool)
+    for leaf, is_read in zip(raw, traced.program.read[-len(raw) :]):
+        if is_read and leaf.dtype != bool:
+            leaf, missing, infinite = clean_predictor(leaf, data.y.shape)
+            gaps, infinities = gaps | missing, infinities | infinite
+        cleaned.append(leaf)
+    data = dataclasses.replace(data, x_missing=gaps, x_infinite=infinities)
+    data.require_usable()
+
+    scale = _settings.loss_scale(options.loss, options.loss_scale, start)
+    job = _settings.configure(
+        lambda s: Fitting(s, traced, cleaned, data, scale, options.loss, options.known_noise),
+        start,
+        options.solver,
+        residuals=data.y.size,
+    )
+    return job, (start, Model(model, indices))
+
+
+def is_guess(p0: Any) -> bool:
+    """A model that is itself the parameters is callable too, but is not a leaf."""
+    return callable(p0) and not any(map(is_array, jax.tree.leaves(p0)))
+
+
+def _shapes(arrays: list[Any]) -> list[Any]:
+    return list(map(shape_of, arrays))
+
+
+def _guess(
+    guess: Callable[..., PyTree],
+    x: list[Any],
+    integers: tuple[bool, ...],
+    join_x: Callable[..., PyTree],
+    data: Observations,
+    precision: Precision,
+) -> PyTree:
+    def trace_guess(indices: tuple[bool, ...]) -> Traced:
+        def call(x: list[Array], data: Observations) -> PyTree:
+            y = jnp.where(data.missing(), jnp.nan, data.y)
+            return Parameters(guess(join_x(as_indices(x, indices)), y), "p0", precision).tree
+
+        return trace(call, x, data)
+
+    with explained("the guess in p0", guess):
+        reads = "guess", guess, join_x(_shapes(x)), integers, jax.tree.map(shape_of, data), precision
+        traced, _ = reuse(lambda: with_fewest_indices(trace_guess, integers), *reads)
+    return restore(run_traced(traced, x, data))
+
+
+def as_fit_result(solution: Solution, join: Callable[..., PyTree], model: Model, method: str, known_noise: bool) -> FitResult:
+    report = solution.report
+    return FitResult(
+        params=join(solution.x),
+        stderr=join(report.stderr),
+        cov_root=report.root,
+        chi2=report.chi2,
+        dof=report.dof,
+        at_bound=join(report.at_bound),
+        success=solution.success,
+        status=solution.status,
+        nit=solution.nit,
+        nfev=solution.nfev,
+        history=_settings.as_history(solution, join),
+        oscillation=solution.oscillation,
+        method=method,
+        model=model,
+        known_noise=known_noise,
+    )

@@ -1,0 +1,147 @@
+"""`fit_many`: one model fitted to many data sets."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from . import _precision, _settings
+from ._batch import ROW, fill, row_shape, run_rows
+from ._data import as_array, as_arrays, is_data, is_pandas, refuse_misaligned
+from ._fit import FitOptions, as_fit_result, build_job
+from ._fit_result import FitResult
+from ._loop import Solution
+from ._params import broadcasts_to
+from ._precision import Precision
+from ._pytree import PyTree, is_array, record
+from ._settings import Options
+from ._snapshot import reuse
+from ._solve import solve
+from ._trace import Traced, trace
+
+
+@record
+class each:
+    """Mark an argument of `fit_many`, or a part of one, as having a value for each data set.
+
+    >>> import numpy as np, jaxgd
+    >>> x = np.array([[1.0, 2.0, 3.0], [10.0, 20.0, 30.0]])
+    >>> f = jaxgd.fit_many(lambda p, x: p * x, jaxgd.each(x), 2 * x, 1.0)
+    >>> print(f.params.round(6))
+    [2. 2.]
+    """
+
+    value: PyTree
+
+
+def fit_many(
+    model: Callable[[PyTree, PyTree], Any],
+    x: PyTree,
+    y: Any,
+    p0: PyTree,
+    *,
+    batch_dims: int = 1,
+    sigma: Any = None,
+    absolute_sigma: bool = False,
+    loss: str = "linear",
+    loss_scale: Any = 1.0,
+    method: Any = None,
+    bounds: Any = None,
+    fixed: Any = None,
+    prox: Any = None,
+    tol: Any = None,
+    max_steps: int | None = None,
+    history: bool = False,
+    progress: bool | None = None,
+    dtype: Any = None,
+) -> FitResult:
+    """`fit` each of the data sets along the first `batch_dims` axes of `y`, on every core.
+
+    Every other argument is shared unless it is wrapped in `each`, except `sigma`, which broadcasts
+    against `y`. Each data set gets the answer that it would get alone, and where `fit` would raise
+    for its data, a status. `y` may be memory-mapped. The other options are those of `fit`.
+
+    >>> import numpy as np, jaxgd
+    >>> x = np.arange(5.0)
+    >>> y = np.outer([1.0, 2.0, 3.0], x)
+    >>> f = jaxgd.fit_many(lambda p, x: p["slope"] * x, x, y, {"slope": 0})
+    >>> print(f.params["slope"].round(6), f.message)
+    [1. 2. 3.] 3 converged
+    """
+    batch_dims = _settings.whole_number(batch_dims, "batch_dims", least=1)
+    refuse_misaligned(y=y, sigma=sigma if np.ndim(sigma) == 2 else None)
+    y = _lazy_array(y.value if isinstance(y, each) else y, "y")
+    if y.ndim <= batch_dims:
+        raise ValueError(f"y has shape {y.shape}, which leaves no axis of data after batch_dims={batch_dims}")
+    shape = y.shape[:batch_dims]
+    named = {"x": x, "p0": p0, "sigma": _read_sigma(sigma, y.shape, batch_dims), "loss_scale": loss_scale}
+    named |= {"bounds": bounds, "fixed": fixed, "tol": tol, "y": each(y)}
+    arrays: list[tuple[str, Any]] = []
+    shared = {name: _extract(named[name], name, shape, arrays) for name in sorted(named)}
+
+    def build(precision: Precision) -> tuple[Traced, Any]:
+        extras = []
+
+        def one(rows: list[Array]) -> Solution:
+            own = fill(shared, rows)
+            solver = Options(method, own["bounds"], own["fixed"], prox, own["tol"], max_steps, history)
+            options = FitOptions(own["sigma"], absolute_sigma, loss, own["loss_scale"], solver)
+            job, (start, predictor) = build_job(model, own["x"], own["y"], own["p0"], options, precision)
+            extras.append((start.join, predictor, job.settings.method.name, options.known_noise))
+            return solve(job)._replace(fun=None, grad=None)
+
+        shapes = [row_shape(a, batch_dims, precision, name not in ("x", "fixed") or np.ma.isMaskedArray(a)) for name, a in arrays]
+        reads = model, shared, shapes, method, prox, max_steps, history, absolute_sigma, loss, precision
+        return reuse(lambda: (trace(one, shapes), extras[-1]), *reads)
+
+    precision, traced, (join, predictor, *rest) = _precision.prepare(build, (p0, x, y, sigma), (), dtype)
+    solution = run_rows(traced, [a for _, a in arrays], batch_dims, precision, progress)
+    result = as_fit_result(solution, join, predictor._replace(fun=model), *rest)
+    _settings.warn_if_failed(result, max_steps)
+    return result
+
+
+def _lazy_array(value: Any, name: str) -> Any:
+    """As `as_array`, but masked and byte-swapped arrays are converted later, a chunk at a time."""
+    return value if is_array(value) and value.dtype.kind in "biufc" else as_array(value, name)
+
+
+def _read_sigma(sigma: Any, shape: tuple[int, ...], batch_dims: int) -> Any:
+    if sigma is None or isinstance(sigma, each):
+        return sigma
+    sigma = _lazy_array(sigma, "sigma")
+    if not broadcasts_to(sigma.shape, shape):
+        raise ValueError(
+            f"sigma has shape {sigma.shape}, which does not broadcast against y's {shape}. "
+            "For one value per data set, pass jaxgd.each(sigma)."
+        )
+    if sigma.ndim <= len(shape) - batch_dims:
+        return sigma
+    sigma = sigma.reshape((1,) * (len(shape) - sigma.ndim) + sigma.shape)
+    full = shape[:batch_dims] + sigma.shape[batch_dims:]
+    return each(sigma if sigma.shape == full else as_array(sigma, "sigma").__array_namespace__().broadcast_to(as_array(sigma, "sigma"), full))
+
+
+def _extract(tree: PyTree, name: str, shape: tuple[int, ...], arrays: list[tuple[str, Any]]) -> PyTree:
+    """Move what `each` marks into `arrays`, and leave markers in its place."""
+
+    def move(leaf: Any) -> Any:
+        if not is_data(leaf) and not np.isscalar(leaf):
+            return leaf
+        array = _lazy_array(leaf, name)
+        if array.shape[: len(shape)] != shape:
+            raise ValueError(f"{name}: each(...) holds shape {array.shape}, which does not begin with the batch shape {shape}")
+        arrays.append((name, array))
+        return ROW
+
+    def visit(node: Any) -> Any:
+        if not isinstance(node, each):
+            return node
+        is_table = is_pandas(node.value) and node.value.ndim == 2 and all(isinstance(c, str) for c in node.value.columns)
+        value = {c: node.value[c] for c in node.value.columns} if is_table and name != "x" else node.value
+        return jax.tree.map(move, value, is_leaf=is_data)
+
+    return jax.tree.map(visit, tree, is_leaf=lambda node: isinstance(node, each))

@@ -1,0 +1,155 @@
+"""A fit's data: reading it, finding its gaps and its faults, and weighing residuals by it."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from ._data import as_array
+from ._objective import as_real_vector
+from ._params import broadcasts_to
+from ._precision import Precision
+from ._pytree import is_traced, record, static
+
+
+@record
+class Observations:
+    y: Any
+    sigma: Any
+    """None, standard deviations that broadcast against y, or its covariance matrix."""
+    x_missing: Any
+    """The entries of y whose predictors have a gap."""
+    x_infinite: Any
+    is_counts: bool = static()
+
+    @classmethod
+    def read(cls, y: Any, sigma: Any, precision: Precision, is_counts: bool) -> "Observations":
+        y = precision.cast(as_array(y, "y"))
+        if sigma is not None:
+            if is_counts:
+                raise ValueError("sigma has no meaning with loss='poisson': counts set their own")
+            sigma = precision.cast(as_array(sigma, "sigma"))
+            if _squeezed(sigma.shape) == _squeezed(y.shape):
+                sigma = sigma.reshape(y.shape)
+            elif not broadcasts_to(sigma.shape, y.shape) and not (y.ndim == 1 and sigma.shape == 2 * y.shape):
+                raise ValueError(f"sigma has shape {sigma.shape}, which does not fit y's {y.shape}")
+            if sigma.dtype.kind == "c":
+                raise TypeError("sigma must be real: it applies to both parts of complex data")
+        if not y.size:
+            raise ValueError("y is empty")
+        return cls(y, sigma, np.False_, np.False_, is_counts)
+
+    @property
+    def is_correlated(self) -> bool:
+        return self.sigma is not None and self.sigma.ndim > self.y.ndim
+
+    def _deviation(self) -> Any:
+        return self.sigma.diagonal() if self.is_correlated else self.sigma
+
+    def missing(self, xp: Any = jnp) -> Any:
+        gaps = xp.isnan(self.y) | self.x_missing
+        return gaps if self.sigma is None else gaps | xp.isnan(self._deviation())
+
+    def faults(self, xp: Any = jnp) -> dict[str, Any]:
+        """For each kind of fault, the entries that have it. A missing entry has none."""
+        faults = {"y is infinite": xp.isinf(self.y), "x is infinite": self.x_infinite}
+        if self.sigma is not None:
+            faults["sigma is zero or less"] = self._deviation() <= 0
+            faults["sigma is infinite"] = xp.isinf(self._deviation())
+        if self.is_counts:
+            faults["y is a negative count"] = self.y < 0
+        present = ~self.missing(xp)
+        return {fault: entries & present for fault, entries in faults.items()}
+
+    def require_usable(self) -> None:
+        """Raise for the first fault, unless the data are traced: then it becomes a status."""
+        if is_traced(self):
+            return
+        host = jax.tree.map(np.asarray, self)
+        for fault, entries in host.faults(np).items():
+            if entries.any():
+                row = ", ".join(map(str, np.argwhere(np.atleast_1d(entries))[0]))
+                raise ValueError(f"{fault} in row {row}. Correct it, or set y to NaN there to leave it out.")
+        if self.is_correlated:
+            present = ~host.missing(np)
+            block = host.sigma[present][:, present]
+            if not np.allclose(block, block.T, 1e-5, 0) or not np.all(np.linalg.eigvalsh(block) > 0):
+                raise ValueError("sigma is a matrix, so it must be a symmetric, positive definite covariance")
+
+    def residuals(self, prediction: Array) -> Array:
+        """The weighted residuals as a real vector, or for counts the prediction. Gaps give 0."""
+        missing = self.missing()
+        if self.is_counts:
+            return jnp.where(missing, 0, prediction).ravel()
+        difference = prediction - self.y
+        if self.is_correlated:
+            eye = jnp.eye(len(missing), dtype=self.sigma.dtype)
+            root = jnp.linalg.cholesky(jnp.where(missing | missing[:, None], eye, self.sigma))
+            whitened = jax.scipy.linalg.solve_triangular(root.astype(difference.dtype), jnp.where(missing, 0, difference), lower=True)
+            return as_real_vector(whitened)
+        if self.sigma is not None:
+            # Cleaned first: 0 times NaN would reach the derivative by sigma.
+            difference = jnp.where(missing, 0, difference) * (1 / jnp.where(jnp.isnan(self.sigma), 1, self.sigma))
+            return as_real_vector(difference)
+        return as_real_vector(jnp.where(missing, 0, difference))
+
+    def present(self) -> Array:
+        """Which of the `residuals` stand for data."""
+        present = ~self.missing().ravel()
+        return jnp.tile(present, 2) if jnp.iscomplexobj(self.y) else present
+
+
+def _squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(size for size in shape if size != 1)
+
+
+def shaped_like_y(prediction: Any, y: Any) -> Array:
+    """A column and a row of one length are the same data. Nothing else broadcasts but a constant."""
+    if isinstance(prediction, tuple | list | dict) or prediction is None:
+        raise TypeError(f"model must return one array shaped like y, not a {type(prediction).__name__}")
+    shape = jnp.shape(prediction)
+    if _squeezed(shape) not in (_squeezed(y.shape), ()):
+        raise ValueError(f"model returns shape {shape}, but y has shape {y.shape}")
+    if jnp.iscomplexobj(prediction) and not jnp.iscomplexobj(y):
+        raise TypeError("model returns complex values, but y is real: take .real or abs in the model")
+    return jnp.broadcast_to(jnp.reshape(prediction, y.shape if _squeezed(shape) else ()), y.shape)
+
+
+def clean_predictor(x: Any, shape: tuple[int, ...]) -> tuple[Any, Any, Any]:
+    """Fill the gaps of one leaf of x with values that occur in it, so the model never sees NaN.
+
+    Also returns the entries of y, which has this `shape`, where the leaf is missing or infinite.
+    """
+    xp = jnp if is_traced(x) else np
+    leaf, none = xp.asarray(x), np.False_
+    if xp is np and np.isfinite(leaf).all():
+        return x, none, none
+    axes = _row_axes(leaf.shape, shape)
+    if axes is None:
+        if xp is np and np.isnan(leaf).any():
+            raise ValueError(f"x has NaN in an array of shape {leaf.shape}, which has no rows in common with y's {shape}")
+        return x, none, none
+    others = tuple(axis for axis in range(leaf.ndim) if axis not in axes)
+    finite = xp.isfinite(leaf)
+    filler = xp.max(xp.where(finite, leaf.real, -np.inf), axis=axes, keepdims=True)
+    filled = xp.where(finite, leaf, xp.where(xp.isfinite(filler), filler, 1))
+
+    def by_row(flags: Any) -> Any:
+        rows = xp.any(flags, axis=others)
+        return rows if broadcasts_to(rows.shape, shape) and rows.shape != shape[: rows.ndim] else rows.reshape(rows.shape + (1,) * (len(shape) - rows.ndim))
+
+    return filled, by_row(xp.isnan(leaf)), by_row(xp.isinf(leaf))
+
+
+def _row_axes(leaf: tuple[int, ...], y: tuple[int, ...]) -> tuple[int, ...] | None:
+    """The axes of a leaf of x that run along those of y: its first, or else its last."""
+    if not leaf or not y:
+        return None
+    shared = min(len(leaf), len(y))
+    if leaf[:shared] == y[:shared] or broadcasts_to(leaf, y):
+        return tuple(range(shared))
+    if leaf[-len(y) :] == y:
+        return tuple(range(len(leaf) - len(y), len(leaf)))
+    return (0,) if leaf[0] == y[0] else None
