@@ -12,22 +12,26 @@ from jax import Array, lax
 from .. import _linalg
 from .._linalg import dot, reciprocal
 from .._objective import Linearisation, Point, Squares
-from .._pytree import record
+from .._pytree import record, select
 from .._stopping import Nearness, Scales
 from .._task import Task
 from . import trust_region
 from .base import Method, Outcome, Proposal, Step
+
+EARLY = 20
 
 
 class State(NamedTuple):
     scale: Array
     """The largest norm that each column has had: the shape of the trust region."""
     radius: Array
-    length: Array
-    """Of the step on trial, in that shape."""
+    distance: Array
+    """The length of the step on trial, in that shape."""
     predicted: Array
     """Its gain, as a share of the objective."""
     first_length: Array
+    correcting: Array
+    ticks: Array
 
 
 @record
@@ -40,7 +44,7 @@ class LevenbergMarquardt(Method):
 
     def init(self, task: Task) -> State:
         zero = jnp.zeros((), task.start.dtype)
-        return State(jnp.zeros_like(task.start), zero, zero, zero, zero)
+        return State(jnp.zeros_like(task.start), zero, zero, zero, zero, jnp.bool_(False), jnp.int32(0))
 
     def empty_model(self, x: Array) -> Linearisation:
         vector, square = jnp.zeros_like(x), jnp.zeros((len(x), len(x)), x.dtype)
@@ -50,42 +54,51 @@ class LevenbergMarquardt(Method):
         return cast(Squares, task.objective).linearise(x, task.box)
 
     def accepts(self, task: Task, state: State, step: Step, scales: Scales) -> Array:
-        return trust_region.is_acceptable(_agreement(task, state, step))
+        ratio = _agreement(task, state, step)
+        # The first long steps choose the basin, so they must be ones that the model foresaw.
+        is_bold = (state.ticks < EARLY) & (state.predicted > 0.01)
+        return jnp.where(is_bold, ratio > 0.6, trust_region.is_acceptable(ratio))
 
     def is_idle(self, task: Task, step: Step) -> Array:
         return jnp.abs(_model(step.trial).length - _model(step.before).length) <= _rounding(task, step.before)
 
     def propose(self, task: Task, state: State, outcome: Outcome) -> tuple[State, Proposal]:
-        now = outcome.now
-        length, norms, factor = _model(now)
+        now, step = outcome.now, outcome.step
+        length, norms, _ = _model(now)
         scale = jnp.maximum(state.scale, norms)
-        ratio = jnp.where(outcome.step.finite, _agreement(task, state, outcome.step), jnp.nan)
-        radius = jnp.where(
-            outcome.first,
-            jnp.maximum(_linalg.norm(scale * now.x), length),
-            trust_region.resize(state.radius, state.length, ratio),
-        )
         first_length = jnp.where(outcome.first, length, state.first_length)
+        ratio = jnp.where(outcome.accepted, _agreement(task, state, step), jnp.nan)
+        radius = trust_region.resize(state.radius, state.distance, ratio)
+        radius = jnp.where(outcome.first, jnp.maximum(_linalg.norm(scale * now.x), length), radius)
 
-        # From here on, lengths are in units of the residual's.
-        inverse_norms, per_length = reciprocal(norms), reciprocal(length)
-        qtr, stretch = factor.qtr * per_length, scale * inverse_norms
-        to_step = length * inverse_norms
-        newton = -dot(factor.inverse, qtr)
-        move = _restrict(task, now, newton, qtr, stretch, radius * per_length)
-        x = task.feasible(now.x + move * to_step)
-        if task.box:
-            move = (x - now.x) * norms * per_length
-        change = dot(factor.r, move)
-        predicted = -jnp.sum(change * (2 * qtr + change))
-        step_length = jnp.minimum(_size(stretch * move) * length, radius)
+        # A long step along a curved valley ends on its wall. Before giving it up, slide down from
+        # there: the effect of geodesic acceleration, for one evaluation and no second derivative.
+        correcting = ~outcome.accepted & step.finite & ~state.correcting & (state.ticks >= EARLY)
+        origin, allowed = select(correcting, (step.trial, 0.3 * state.distance), (now, radius))
+        x, predicted, distance = _step(task, origin, scale, allowed)
+        radius, distance, predicted = select(
+            correcting, (state.radius, state.distance, state.predicted), (radius, distance, predicted)
+        )
 
-        near = _nearness(task, now, newton * to_step, _size(qtr), first_length)
-        blind = _is_blind(task, now, scale)
+        near, blind = _nearness(task, now, first_length), _is_blind(task, now, scale)
         stuck = (outcome.scales.idle >= 20) | (blind & near.settled)
         stuck |= ~outcome.accepted & ~(radius > task.eps * _rounding(task, now))
-        state = State(scale, radius, step_length, predicted, first_length)
+        state = State(scale, radius, distance, predicted, first_length, correcting, state.ticks + 1)
         return state, Proposal(x, near.provided(~blind), stuck)
+
+
+def _step(task: Task, origin: Point, scale: Array, radius: Array) -> tuple[Array, Array, Array]:
+    """The best point in the trust region, its predicted gain and its distance."""
+    length, norms, factor = _model(origin)
+    # Here lengths are in units of the residual's.
+    inverse_norms, per_length = reciprocal(norms), reciprocal(length)
+    qtr, stretch = factor.qtr * per_length, scale * inverse_norms
+    move = _restrict(task, origin, -dot(factor.inverse, qtr), qtr, stretch, radius * per_length)
+    x = task.feasible(origin.x + move * length * inverse_norms)
+    if task.box:
+        move = (x - origin.x) * norms * per_length
+    change = dot(factor.r, move)
+    return x, -dot(change, 2 * qtr + change), jnp.minimum(_size(stretch * move) * length, radius)
 
 
 def _model(point: Point) -> Linearisation:
@@ -108,13 +121,14 @@ def _agreement(task: Task, state: State, step: Step) -> Array:
     return trust_region.agreement(actual, state.predicted, 2 * _rounding(task, step.before) / length)
 
 
-def _nearness(task: Task, now: Point, step: Array, share: Array, first_length: Array) -> Nearness:
-    """`share` is the part of the residual's length that the Gauss-Newton `step` would remove."""
-    length, norms, _ = _model(now)
+def _nearness(task: Task, now: Point, first_length: Array) -> Nearness:
+    length, norms, factor = _model(now)
+    # The part of the residual's length that a Gauss-Newton step would remove.
+    share = _size(factor.qtr * reciprocal(length))
     eps, rounding = task.eps, _rounding(task, now)
     digits = max(1e-7, 200 * eps)
     # Beside each parameter, or beside its error bar where it is near 0.
-    is_short = jnp.abs(step) * norms <= digits * jnp.maximum(jnp.abs(now.x) * norms, length)
+    is_short = jnp.abs(dot(factor.inverse, factor.qtr)) <= digits * jnp.maximum(jnp.abs(now.x) * norms, length)
     settled = (
         (jnp.all(is_short) & (share <= 100 * digits))
         | (share * length <= rounding / 2)
