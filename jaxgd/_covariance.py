@@ -24,17 +24,29 @@ def from_jacobian(model: Linearisation, free: Array, sigma: Array, eps: float) -
     eye = jnp.eye(len(free), dtype=r.dtype)
     dropped = free & (jnp.sum(jnp.abs(inverse), axis=0) == 0)
     # Column k of R⁻¹R says which of the kept columns add up to column k.
-    mixture = jnp.abs(jnp.sum(inverse[:, :, None] * r, axis=1) - eye) if len(free) <= 12 else jnp.abs(dot(inverse, r) - eye)
+    mixture = jnp.abs(dot(inverse, r) - eye)
     undetermined = jnp.sum(jnp.where(dropped, mixture, 0), axis=1) > eps**0.5
     scale = sigma * reciprocal(model.norms)
     stderr = jnp.where(undetermined, jnp.inf, scale * norm(inverse))
     return Errors(stderr, scale[:, None] * inverse)
 
 
+def from_hessian(hessian: Array, eps: float) -> Errors:
+    """The errors of H⁻¹: infinite along a flat direction, and NaN if H is not that of a minimum."""
+    scale = reciprocal(jnp.sqrt(jnp.abs(jnp.diagonal(hessian))))
+    values, vectors = jnp.linalg.eigh(hessian * scale * scale[:, None])
+    # The estimate is itself only near the minimum, so a flat direction is only nearly flat.
+    flat = values <= eps**0.75 * len(values)
+    root = scale[:, None] * vectors * jnp.where(flat, 0, 1 / jnp.sqrt(jnp.where(flat, 1, values)))
+    undetermined = jnp.sum(jnp.where(flat, jnp.abs(vectors), 0), axis=1) > eps**0.25
+    stderr = jnp.where(undetermined, jnp.inf, norm(root))
+    return Errors(jnp.where(values[0] >= -(eps**0.4), stderr, jnp.nan), root)
+
+
 def matrix(stderr: Any, root: Any) -> Any:
     """The covariance matrix. An infinite or NaN error fills its parameter's row and column."""
     xp = np if isinstance(root, np.ndarray) else jnp
-    cov = xp.sum(root[..., :, None, :] * root[..., None, :, :], axis=-1) if xp is jnp and root.shape[-1] < 8 else root @ xp.swapaxes(root, -1, -2)
+    cov = root @ root.mT if xp is np else jnp.matmul(root, root.mT, precision="highest")
     odd = xp.where(xp.isfinite(stderr), 0, stderr)
     odd = odd[..., :, None] + odd[..., None, :]
     return xp.where(xp.isfinite(odd), cov, odd)

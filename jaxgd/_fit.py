@@ -95,8 +95,7 @@ class Fitting:
         converged = status == Status.CONVERGED
         stderr = jnp.where(at_bound | ~converged, jnp.nan, stderr)
         chi2 = 2 * (objective.value(x) if self.settings.prox else end.value)
-        flags = [leaf.real != 0 for leaf in layout.unflatten(at_bound.astype(x.dtype))]
-        return Report(layout.unflatten(stderr), jnp.where(converged, root, 0), chi2, jnp.maximum(dof, 0), flags)
+        return Report(layout.unflatten(stderr), jnp.where(converged, root, 0), chi2, jnp.maximum(dof, 0), layout.unflatten_mask(at_bound))
 
 
 class FitOptions(NamedTuple):

@@ -91,7 +91,7 @@ def fit_many(
             options = FitOptions(own["sigma"], absolute_sigma, loss, own["loss_scale"], solver)
             job, (start, predictor) = build_job(model, own["x"], own["y"], own["p0"], options, precision)
             extras.append((start.join, predictor, job.settings.method.name, options.known_noise))
-            return solve(job)._replace(fun=None, grad=None)
+            return solve(job)._replace(fun=None, grad=None, at_bound=None, fixed=None)
 
         shapes = [row_shape(a, batch_dims, precision, name not in ("x", "fixed") or np.ma.isMaskedArray(a)) for name, a in arrays]
         reads = model, shared, shapes, method, prox, max_steps, history, absolute_sigma, loss, precision

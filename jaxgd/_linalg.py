@@ -29,6 +29,8 @@ def dot(a: Array, b: Array) -> Array:
     XLA's sums are scalar loops while its products use SIMD, but a tiny sum fuses with its
     neighbours and maps well over lanes.
     """
+    if a.ndim + b.ndim == 4 and a.size * b.shape[1] <= 15**3:  # so small that it needs no library
+        return jnp.sum(a[:, :, None] * b, axis=1)
     if a.ndim + b.ndim < 4 and max(*a.shape, *b.shape) <= TINY:
         return jnp.sum(a[:, None] * b, axis=0) if b.ndim == 2 else jnp.sum(a * b, axis=-1)
     return jnp.matmul(a, b, precision="highest")  # a GPU's default would round to 10 bits

@@ -40,6 +40,8 @@ class Solution(NamedTuple):
     nit: Array
     nfev: Array
     history: History | None
+    at_bound: list[Array] | None
+    fixed: list[Array] | None
     oscillation: Array
 
 
@@ -111,20 +113,22 @@ def _judge(task: Task, outcome: Outcome, proposal: Proposal, slope: Array, nit: 
 
 
 def finish(job: Job, task: Task, run: Run) -> Solution:
-    unflatten, here, history = task.settings.layout.unflatten, run.here, run.history
+    layout, box, here, history = task.settings.layout, task.box, run.here, run.history
     if history is not None:
         rows = jnp.minimum(jnp.arange(len(history.fun)), run.nit)
-        history = History(unflatten(history.x[rows]), history.fun[rows], history.grad_norm[rows])
+        history = History(layout.unflatten(history.x[rows]), history.fun[rows], history.grad_norm[rows])
     return Solution(
-        x=unflatten(here.x),
+        x=layout.unflatten(here.x),
         fun=here.value,
-        grad=unflatten(here.grad),
+        grad=layout.unflatten(here.grad),
         report=job.report(task, here, run.status),
         success=run.status == Status.CONVERGED,
         status=run.status,
         nit=run.nit,
         nfev=run.nfev,
         history=history,
+        at_bound=box and layout.unflatten_mask(box.touches(here.x) & ~box.fixed),
+        fixed=box and layout.unflatten_mask(box.fixed),
         oscillation=jnp.asarray(task.settings.method.oscillation(run.state), here.x.dtype),
     )
 

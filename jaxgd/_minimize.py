@@ -38,6 +38,10 @@ class Minimisation:
     def work(self) -> float:
         return self.fun.program.work * (self.settings.layout.size if self.loss else 1)
 
+    @property
+    def traits(self) -> Traits:
+        return Traits.of(self.fun, self.settings.layout)
+
     def call(self, x: Array) -> tuple[Array, PyTree]:
         output, aux = self.fun(self.settings.layout.unflatten(x), self.args)
         return output.astype(x.dtype), aux
@@ -46,11 +50,10 @@ class Minimisation:
         def output(x: Array) -> Array:
             return self.call(x)[0]
 
-        traits = Traits.of(self.fun, self.settings.layout)
         if self.loss is None:
-            return Task.of(Objective(output, traits), self.settings)
+            return Task.of(Objective(output, self.traits), self.settings)
         loss = Loss() if self.loss == "linear" else Robust(self.loss, self.loss_scale)
-        return Task.of(Squares(output, loss, traits), self.settings)
+        return Task.of(Squares(output, loss, self.traits), self.settings)
 
     def report(self, task: Task, end: Point, status: Array) -> PyTree:
         return self.call(end.x)[1] if jax.tree.leaves(self.fun.outputs[1]) else self.fun.outputs[1]
@@ -105,7 +108,7 @@ def minimize(
     True [1. 1.]
     """
     options = Options(method, bounds, fixed, prox, tol, max_steps, history)
-    result = solve_function(fun, x0, args, options, has_aux, progress, callback, dtype)
+    result = _solve_function(fun, x0, args, options, has_aux, progress, callback, dtype)
     _settings.warn_if_failed(result, max_steps)
     return result
 
@@ -143,12 +146,12 @@ def least_squares(
     """
     check_loss(loss, loss_scale)
     options = Options(method, bounds, fixed, prox, tol, max_steps, history)
-    result = solve_function(residual, x0, args, options, has_aux, progress, callback, dtype, loss, loss_scale)
+    result = _solve_function(residual, x0, args, options, has_aux, progress, callback, dtype, loss, loss_scale)
     _settings.warn_if_failed(result, max_steps)
     return result
 
 
-def solve_function(
+def _solve_function(
     fun: Callable[..., Any],
     x0: PyTree,
     args: Any,
@@ -163,22 +166,33 @@ def solve_function(
     def build(precision: Precision) -> tuple[Minimisation, Parameters]:
         start = Parameters(x0, "x0", precision)
         start.require_finite()
-        traced, arrays = trace_objective(fun, start, args, precision, has_aux, is_scalar=loss is None)
-        scale = _settings.loss_scale(loss, loss_scale, start)
-        residuals = traced.outputs[0].size if loss else 0
-        job = _settings.configure(lambda s: Minimisation(s, traced, arrays, scale, loss), start, options, residuals)
-        return job, start
+        return build_job(fun, start, args, options, precision, has_aux, loss, loss_scale), start
 
     precision, job, start = _precision.prepare(build, x0, args, dtype)
 
     def present(solution: Solution) -> Result:
-        return as_result(precision.deliver(solution), start, job.settings.method.name)
+        return as_result(precision.deliver(solution), start.join, job.settings.method.name)
 
     with precision.scope():
         solution = _settings.run(job, progress, callback and (lambda s: callback(present(s))))
         if loss:
             _settings.explain_start(job, solution, "residual")
         return present(solution)
+
+
+def build_job(
+    fun: Callable[..., Any],
+    start: Parameters,
+    args: Any,
+    options: Options,
+    precision: Precision,
+    has_aux: bool,
+    loss: str | None = None,
+    loss_scale: Any = None,
+) -> Minimisation:
+    traced, arrays = trace_objective(fun, start, args, precision, has_aux, is_scalar=loss is None)
+    scale, residuals = _settings.loss_scale(loss, loss_scale, start), traced.outputs[0].size if loss else 0
+    return _settings.configure(lambda s: Minimisation(s, traced, arrays, scale, loss), start, options, residuals)
 
 
 def trace_objective(
@@ -194,7 +208,7 @@ def trace_objective(
         if has_aux and not (isinstance(output, tuple | list) and len(output) == 2):
             raise TypeError(f"with has_aux=True, {name} must return a pair (value, aux)")
         output, aux = output if has_aux else (output, None)
-        return (_as_scalar(output) if is_scalar else _as_residuals(output)), aux
+        return (as_scalar(output, name) if is_scalar else _as_residuals(output)), aux
 
     with explained(name, fun):
         shapes = jax.tree.map(shape_of, (start.leaves, arrays))
@@ -202,19 +216,19 @@ def trace_objective(
         return reuse(lambda: trace(call, *shapes), *reads), arrays
 
 
-def _as_scalar(value: Any) -> Array:
+def as_scalar(value: Any, name: str) -> Array:
     if isinstance(value, tuple | list | dict) or value is None:
         raise TypeError(
-            f"fun must return a scalar, not a {type(value).__name__}. "
+            f"{name} must return a scalar, not a {type(value).__name__}. "
             "If it returns (value, aux), pass has_aux=True."
         )
     if jnp.size(value) != 1:
         raise ValueError(
-            f"fun must return a scalar, not an array of shape {jnp.shape(value)}. "
+            f"{name} must return a scalar, not an array of shape {jnp.shape(value)}. "
             "Sum it, or use least_squares for residuals."
         )
     if jnp.iscomplexobj(value):
-        raise TypeError("fun must return a real scalar, not a complex one: take its .real or abs")
+        raise TypeError(f"{name} must return a real scalar, not a complex one: take its .real or abs")
     return jnp.reshape(value, ())
 
 
@@ -225,17 +239,19 @@ def _as_residuals(tree: PyTree) -> Array:
     return jnp.concatenate(pieces)
 
 
-def as_result(solution: Solution, start: Parameters, method: str) -> Result:
+def as_result(solution: Solution, join: Callable[..., PyTree], method: str) -> Result:
     return Result(
-        x=start.join(solution.x),
+        x=join(solution.x),
         fun=solution.fun,
-        grad=start.join(solution.grad),
+        grad=join(solution.grad),
         aux=restore(solution.report),
         success=solution.success,
         status=solution.status,
         nit=solution.nit,
         nfev=solution.nfev,
-        history=_settings.as_history(solution, start.join),
+        history=_settings.as_history(solution, join),
+        at_bound=solution.at_bound and join(solution.at_bound),
+        fixed=solution.fixed and join(solution.fixed),
         oscillation=solution.oscillation,
         method=method,
     )

@@ -59,6 +59,9 @@ class Layout:
             leaves.append(piece.reshape(vector.shape[:-1] + shape).astype(dtype))
         return leaves
 
+    def unflatten_mask(self, mask: Array) -> list[Array]:
+        return [leaf != 0 for leaf in self.unflatten(mask.astype(self.dtype))]
+
 
 class Parameters:
     """A start, split into the `leaves` to optimise and the rest, which `join` puts back."""
@@ -115,7 +118,16 @@ def _with_float_numbers(node: Any, name: str, precision: Precision) -> PyTree:
     return node
 
 
-def names(tree: PyTree) -> tuple[str, ...]:
+def flat_on_host(tree: PyTree, batch_dims: int) -> np.ndarray:
+    """The flat vectors of a batch of parameter trees."""
+    parts = []
+    for leaf in map(np.asarray, split(tree, is_parameter)[0]):
+        rows = leaf.reshape(*leaf.shape[:batch_dims], math.prod(leaf.shape[batch_dims:]))
+        parts += [rows.real, rows.imag] if leaf.dtype.kind == "c" else [rows]
+    return np.concatenate(parts, axis=-1)
+
+
+def names(tree: PyTree, root: str = "p") -> tuple[str, ...]:
     """A name for each entry of the flat vector, such as `peak.width` or `p[2]`."""
     result = []
     for path, leaf in jax.tree.leaves_with_path(tree):
@@ -124,7 +136,7 @@ def names(tree: PyTree) -> tuple[str, ...]:
                 f"[{key.idx}]" if hasattr(key, "idx") else "." + jax.tree_util.keystr((key,), simple=True)
                 for key in path
             )
-            stem = stem[1:] if stem.startswith(".") else "p" + stem
+            stem = stem[1:] if stem.startswith(".") else root + stem
             entries = [stem + (str(list(index)) if index else "") for index in np.ndindex(leaf.shape)]
             parts = (".real", ".imag") if leaf.dtype.kind == "c" else ("",)
             result += [entry + part for part in parts for entry in entries]

@@ -39,6 +39,7 @@ class Result:
         nit: Accepted steps.
         nfev: Evaluations of the objective, each with its derivatives.
         history: A `History`, with `history=True`.
+        at_bound, fixed: Booleans shaped like `x`, if `bounds` or `fixed` was given.
         oscillation: For a fixed-rate method, the share of recent steps that reversed the
             gradient. NaN for other methods.
         method: The name of the method that ran.
@@ -53,6 +54,8 @@ class Result:
     nit: Array
     nfev: Array
     history: History | None
+    at_bound: PyTree
+    fixed: PyTree
     oscillation: Array
     method: str = static()
 

@@ -30,6 +30,9 @@ class ConvergenceWarning(UserWarning):
     """An eager call ended without converging. The text is the result's `message`."""
 
 
+# The share of steps that reverse the gradient, beyond which a rate is too large and not too small.
+OSCILLATING = 0.25
+
 _MESSAGES = {
     Status.CONVERGED: "Converged.",
     Status.STALLED: (
@@ -66,6 +69,6 @@ def describe(status: Any, oscillation: Any = np.nan) -> str:
         return message
     if np.isnan(oscillation):
         return f"{message} Raise it, or continue from this result."
-    if oscillation > 0.25:
+    if oscillation > OSCILLATING:
         return f"{message} The steps oscillate: lower the learning rate or let it decay."
     return f"{message} The steps crawl: raise the learning rate or max_steps."

@@ -1,0 +1,106 @@
+"""Merge the ends of many runs into distinct minima, in near-linear time and in any units."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import scipy.sparse
+from jax import Array
+
+from ._batch import run_rows
+from ._methods.bfgs import BFGS
+from ._methods.choose import BFGS_LIMIT
+from ._minimize import Minimisation
+from ._precision import Precision
+from ._solve import solve
+from ._trace import trace
+
+# Where a segment is checked for a hill. Irrational, so that no period of the objective hides one.
+_FRACTIONS = np.array([0.2361, 0.5412, 0.7794])
+
+
+class Ends(NamedTuple):
+    """Flat points along the first axis."""
+
+    x: np.ndarray
+    value: np.ndarray
+    grad: np.ndarray
+
+    def take(self, index: np.ndarray) -> "Ends":
+        return Ends(*(field[index] for field in self))
+
+
+class Merger:
+    def __init__(self, job: Minimisation, ends: Ends, spread: np.ndarray) -> None:
+        """`spread` is the extent of the starts in each variable."""
+        self.job, self.ends, self.spread = job, ends, spread
+        self.precision = Precision(job.settings.layout.dtype, to_numpy=True, uniform=True)
+        self.eps = job.traits.eps
+        self.floor = 100 * self.eps * np.median(np.abs(ends.value))
+
+    def labels(self) -> tuple[np.ndarray, np.ndarray]:
+        """The best run of each minimum, best first, and each run's minimum (-1 for a saddle)."""
+        leaders = np.argsort(self.ends.value, kind="stable")
+        labels, rng = np.argsort(leaders), np.random.default_rng(0)
+        while True:
+            groups = self._merge_neighbours(self.ends.take(leaders), rng)
+            first = np.sort(np.unique(groups, return_index=True)[1])
+            if len(first) == len(leaders):
+                break
+            leaders, labels = leaders[first], np.argsort(groups[first])[groups][labels]
+        kept = ~self._is_saddle(self.ends.take(leaders))
+        return leaders[kept], np.where(kept, np.cumsum(kept) - 1, -1)[labels]
+
+    def _merge_neighbours(self, ends: Ends, rng: np.random.Generator) -> np.ndarray:
+        """Copies of one minimum lie side by side when sorted by value, or along any direction."""
+        count = len(ends.value)
+        along = (ends.x / np.where(self.spread > 0, self.spread, 1)) @ rng.normal(size=ends.x.shape[1])
+        orders = np.arange(count), np.argsort(along)
+        a = np.concatenate([order[:-gap] for order in orders for gap in (1, 2)])
+        b = np.concatenate([order[gap:] for order in orders for gap in (1, 2)])
+        one, other = ends.take(a), ends.take(b)
+        radius = self.eps**0.75 * (self.spread + np.abs(one.x))
+        same = np.all(np.abs(one.x - other.x) <= radius, axis=1)
+        doubtful = np.flatnonzero(~same & self._is_convex(one, other) & self._is_convex(other, one))
+        same[doubtful] = self._has_no_hill(one.take(doubtful), other.take(doubtful))
+        graph = scipy.sparse.coo_array((np.ones(same.sum()), (a[same], b[same])), (count, count))
+        return scipy.sparse.csgraph.connected_components(graph, directed=False)[1]
+
+    def _noise(self, a: Ends, b: Ends) -> np.ndarray:
+        rounding = np.sum(np.abs(a.grad * a.x) + np.abs(b.grad * b.x), axis=1)
+        return self.eps**0.7 * np.maximum(np.abs(a.value), np.abs(b.value)) + 8 * self.eps * rounding + self.floor
+
+    def _is_convex(self, a: Ends, b: Ends) -> np.ndarray:
+        """Within one bowl, a tangent at `a` passes below `b`."""
+        return a.value - b.value <= 2 * np.abs(np.sum(a.grad * (a.x - b.x), axis=1)) + self._noise(a, b)
+
+    def _has_no_hill(self, a: Ends, b: Ends) -> np.ndarray:
+        def value(rows: list[Array]) -> Array:
+            task = self.job.task()
+            return task.complete(task.objective.evaluate(task.feasible(rows[0]))).value
+
+        points = a.x + _FRACTIONS[:, None, None] * (b.x - a.x)
+        values = self._map(value, points.reshape(-1, a.x.shape[1])).reshape(len(_FRACTIONS), -1)
+        return np.all(values <= np.maximum(a.value, b.value) + self._noise(a, b), axis=0)
+
+    def _is_saddle(self, ends: Ends) -> np.ndarray:
+        """BFGS's audit finds the way down from a saddle, where other methods may rest."""
+        settings = self.job.settings
+        audited = isinstance(settings.method, BFGS) and settings.tol is None
+        if audited or settings.prox or settings.layout.size > BFGS_LIMIT:
+            return np.zeros(len(ends.value), bool)
+
+        def descend(rows: list[Array]) -> tuple[Array, Array]:
+            start = settings.layout.unflatten(rows[0])
+            again = dataclasses.replace(settings, start=start, method=BFGS(), tol=None, max_steps=np.int32(100), history=0)
+            end = solve(dataclasses.replace(self.job, settings=again))
+            return settings.layout.flatten(end.x), end.fun
+
+        x, value = self._map(descend, ends.x)
+        return ~self._is_convex(ends, Ends(x, value, np.zeros_like(x)))
+
+    def _map(self, fun: Any, points: np.ndarray) -> Any:
+        with self.precision.scope():
+            traced = trace(fun, [jax.ShapeDtypeStruct(points.shape[1:], self.precision.dtype)])
+        return run_rows(traced, [points], 1, self.precision, progress=False)

@@ -1,0 +1,280 @@
+"""`train`: shuffled minibatch descent. The host checks the input and runs the compiled epochs."""
+
+import dataclasses
+import inspect
+import math
+import time
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+
+from . import _precision
+from ._arguments import explained
+from ._bounds import read_fixed
+from ._data import as_arrays, refuse_gaps, refuse_misaligned
+from ._epochs import Record, State, Trainer, run_epochs, validation_batch
+from ._minimize import as_scalar
+from ._optimizer import Optimizer, is_transformation
+from ._params import Parameters
+from ._precision import Precision
+from ._progress import bar, deferred_interrupt
+from ._pytree import PyTree, is_array, is_traced, record, split
+from ._region import as_key
+from ._settings import whole_number
+from ._status import ConvergenceWarning, Status, describe
+from ._trace import Traced, run_traced, shape_of, trace
+
+SLICE_SECONDS = 0.2
+_SLICE_EPOCHS = 256
+
+_MESSAGES = {
+    Status.CONVERGED: "Stopped early: the validation loss no longer improves.",
+    Status.MAX_STEPS: "Ran every epoch.",
+    Status.NON_FINITE: (
+        "The loss became NaN or infinite, and these are the last parameters at which it was not. "
+        "Lower the learning rate or clip the gradients, and check the data."
+    ),
+    Status.STOPPED: "Stopped by Ctrl-C. Pass this result as resume= to go on.",
+}
+
+
+@record
+class TrainResult:
+    """The end of `train`. It is a pytree, and under `vmap` every field gains the leading axes.
+
+    Attributes:
+        params: The trained parameters; with `patience`, the best on `validation`.
+        model_state: The state that goes with them.
+        history: For each epoch, the mean `loss`, `validation_loss` and `aux`. Under `jit` or
+            `vmap`, the epochs after a stop are NaN.
+        epochs: How many epochs have run, resumed ones included.
+        status: `MAX_STEPS` if every epoch ran, `CONVERGED` if `patience` ran out, `NON_FINITE`,
+            or `STOPPED`.
+        success: Whether it is one of the first two.
+        state: All that `resume=` needs.
+    """
+
+    params: PyTree
+    model_state: PyTree
+    history: Record
+    epochs: Any
+    status: Any
+    success: Any
+    state: State
+
+    @property
+    def message(self) -> str:
+        """What happened and what to try. For a batch, a count of the statuses."""
+        return describe(self.status) if np.ndim(self.status) else _MESSAGES[Status(int(self.status))]
+
+    def __repr__(self) -> str:
+        if is_traced(self) or not is_array(self.status):
+            return "TrainResult(...)"
+        if np.ndim(self.status) or not len(self.history.loss):
+            return f"TrainResult: {self.message}"
+        return f"TrainResult: {self.message}\n  epochs: {self.epochs}, loss: {self.history.loss[-1]:.6g}"
+
+
+def train(
+    loss: Callable[..., Any],
+    params: PyTree,
+    data: PyTree,
+    *,
+    optimizer: Any = None,
+    batch_size: int = 32,
+    epochs: int = 1,
+    key: Any = None,
+    validation: PyTree = None,
+    validation_loss: Callable[..., Any] | None = None,
+    patience: int | None = None,
+    fixed: Any = None,
+    has_aux: bool = False,
+    model_state: PyTree = None,
+    resume: TrainResult | None = None,
+    progress: bool | None = None,
+    dtype: Any = None,
+) -> TrainResult:
+    """Descend on `loss(params, batch)`, one optimiser step for each shuffled minibatch.
+
+    Every row is used once in each epoch, the last batch being shorter if need be. It works under
+    `jit` and `vmap`, and is data-parallel on arrays that are sharded by row.
+
+    Args:
+        loss: Returns the mean loss of a batch. If it has a parameter named `key`, it gets a fresh
+            one in each step. With `model_state` it gets that too, and returns `(value, new_state)`;
+            with `has_aux` it returns `(value, aux)`; with both, `(value, (new_state, aux))`.
+        params: Any pytree, such as an Equinox or Flax model.
+        data: Any pytree of arrays, whose first axis is the rows.
+        optimizer: An optax transformation. The default is `optax.adam(1e-3)`.
+        batch_size: Rows in each step.
+        epochs: Passes over the data; with `resume`, further passes.
+        key: A random key or a seed, for the shuffles and for `loss`. None is seed 0.
+        validation: Data like `data`, on which the loss is found after each epoch.
+        validation_loss: Used there in place of `loss`, say to turn dropout off.
+        patience: Stop after this many epochs with no new best validation loss, and return the best.
+        fixed: Booleans shaped like `params`, or a list of its keys, for what is frozen.
+        has_aux: Whether `loss` returns metrics, whose means go into the history.
+        model_state: State that is not learned, such as BatchNorm's statistics.
+        resume: An earlier result to continue exactly, given the same data and options.
+        progress: Whether to show a bar with the loss. None shows one for long work on a terminal.
+        dtype: float32 or float64, to override the precision that follows from `params`.
+
+    >>> import jax.numpy as jnp, numpy as np, optax, jaxgd
+    >>> x = np.linspace(-1, 1, 100)
+    >>> loss = lambda w, batch: jnp.mean((w * batch[0] - batch[1]) ** 2)
+    >>> t = jaxgd.train(loss, 0.0, (x, 3 * x), optimizer=optax.sgd(0.5), epochs=20)
+    >>> print(f"{t.params:.3f}")
+    3.000
+    """
+    batch_size, epochs = whole_number(batch_size, "batch_size", 1), whole_number(epochs, "epochs", 0)
+    if validation is None and (patience is not None or validation_loss is not None):
+        raise ValueError("patience and validation_loss need validation data")
+    patience = None if patience is None else whole_number(patience, "patience", 1)
+    optimizer = optax.adam(1e-3) if optimizer is None else optimizer
+    if not is_transformation(optimizer):
+        raise TypeError(f"optimizer must be an optax transformation such as optax.adam(1e-3), not {optimizer!r}")
+    if resume is not None and model_state is None:
+        model_state = resume.model_state
+    state_leaves, join_state = split(model_state)
+
+    def build(precision: Precision) -> tuple[tuple[Trainer, State], Parameters]:
+        start = Parameters(params, "params", precision)
+        start.require_finite()
+        rule, masks = Optimizer(optimizer, start, "optimizer"), read_fixed(fixed, start.tree)
+        rows, join_rows = _read_rows(data, "data", precision)
+
+        def evaluator(fun: Callable[..., Any], name: str, join: Callable[..., PyTree]) -> Callable[..., Any]:
+            call = _standard_form(fun, name, model_state is not None, has_aux)
+
+            def evaluate(leaves: list[Array], state: list[Array], batch: list[Array], key: Array) -> Any:
+                value, new, aux = call(start.join(leaves), join(batch), jax.random.wrap_key_data(key, impl=impl), join_state(state))
+                return value, (split(new)[0], aux)
+
+            return evaluate
+
+        seed = as_key(key)
+        impl, evaluate = jax.random.key_impl(seed), evaluator(loss, "loss", join_rows)
+        first = State.first(start.leaves, state_leaves, None, jax.random.key_data(seed), patience is not None)
+        init = trace(rule.init, start.leaves)
+        inner = first.leaves, first.model_state
+
+        def step(leaves: list[Array], state: list[Array], tuned: PyTree, batch: list[Array], key: Array) -> Any:
+            def objective(leaves: list[Array]) -> Any:
+                return evaluate(leaves, state, batch, key)
+
+            (value, (new_state, aux)), grads = jax.value_and_grad(objective, has_aux=True)(leaves)
+            grads = [_unless(m, jnp.conj(g), 0) for m, g in zip(masks, grads)]
+            moved, tuned = rule.step(leaves, tuned, value, grads, lambda leaves: objective(leaves)[0])
+            moved = [_unless(m, new, old) for m, new, old in zip(masks, moved, leaves)]
+            return moved, [a.astype(b.dtype) for a, b in zip(new_state, state)], tuned, value, aux
+
+        with explained("loss", loss):
+            steps = _for_each_batch_size(rows, batch_size, lambda batch: trace(step, *inner, init.outputs, batch, first.key))
+        held_out, checks = [], []
+        if validation is not None:
+            held_out, join_held_out = _read_rows(validation, "validation", precision)
+            check = evaluator(validation_loss or loss, "validation_loss", join_held_out)
+            with explained("validation_loss", validation_loss or loss):
+                checks = _for_each_batch_size(held_out, validation_batch(batch_size), lambda batch: trace(lambda *a: check(*a)[0], *inner, batch, first.key))
+        answer = trace(rule.answer, start.leaves, init.outputs)
+        trainer = Trainer(rows, steps, held_out, checks, answer, patience, batch_size, impl)
+        if resume is not None:
+            return (trainer, _resumed(resume.state, dataclasses.replace(first, optimizer=init.outputs))), start
+        return (trainer, dataclasses.replace(first, optimizer=run_traced(init, start.leaves))), start
+
+    precision, (trainer, state), start = _precision.prepare(build, params, data, dtype)
+    with precision.scope():
+        earlier = [resume.history] if resume else []
+        if is_traced((trainer, state)):
+            state, records = run_epochs(trainer, state, epochs, epochs)
+            history = jax.tree.map(lambda *parts: jnp.concatenate(parts), *earlier, records)
+        else:
+            state, slices = _run_from_host(trainer, state, epochs, progress)
+            history = jax.tree.map(lambda *parts: jax.device_put(np.concatenate(parts)), *earlier, *slices)
+        leaves, kept_state, status, success = trainer.outcome(state)
+        result = precision.deliver(TrainResult(start.join(leaves), join_state(kept_state), history, state.epoch, status, success, state))
+    if not is_traced(status) and not success:
+        warnings.warn(result.message, ConvergenceWarning, stacklevel=2)
+    return result
+
+
+def _run_from_host(trainer: Trainer, state: State, epochs: int, progress: bool | None) -> tuple[State, list[Record]]:
+    """Run as many epochs in each call as fit in a moment, so the bar moves and Ctrl-C is heard."""
+    trainer, slices, done, count = on_device(trainer), [], 0, 1
+    with bar(epochs, progress, "epoch") as shown, deferred_interrupt() as stop:
+        while not slices or (done < epochs and state.status == Status.RUNNING and not stop.is_set()):
+            began, before = time.perf_counter(), int(state.epoch)
+            state, records = run_epochs(trainer, state, min(count, epochs - done), _SLICE_EPOCHS)
+            ran = int(state.epoch) - before
+            slices.append(jax.tree.map(lambda a, ran=ran: np.asarray(a)[:ran], records))
+            done, count = done + ran, int(np.clip(count * SLICE_SECONDS / (time.perf_counter() - began), 1, _SLICE_EPOCHS))
+            if ran:
+                shown.set_postfix(loss=float(slices[-1].loss[-1]), refresh=False)
+                shown.update(ran)
+    if stop.is_set() and done < epochs and state.status == Status.RUNNING:
+        state = dataclasses.replace(state, status=np.int32(Status.STOPPED))
+    return state, slices
+
+
+def on_device(tree: PyTree) -> PyTree:
+    return jax.tree.map(lambda a: a if isinstance(a, jax.Array) else jax.device_put(a), tree)
+
+
+def _read_rows(data: PyTree, name: str, precision: Precision) -> tuple[list[Any], Callable[..., PyTree]]:
+    refuse_gaps(data, name)
+    refuse_misaligned(**{name: data})
+    leaves, join = split(as_arrays(data, name))
+    lengths = {a.shape[0] if a.ndim else 0 for a in leaves}
+    if len(lengths) != 1 or 0 in lengths:
+        raise ValueError(f"{name} must hold arrays with the same number of rows, not shapes {[a.shape for a in leaves]}")
+    return [precision.cast(a) if jnp.issubdtype(a.dtype, jnp.inexact) else a for a in leaves], join
+
+
+def _for_each_batch_size(rows: list[Any], size: int, make: Callable[[list[Any]], Traced]) -> list[Traced | None]:
+    """A traced function for the full batches and one for the rest, or None where there is none."""
+    shapes, count = list(map(shape_of, rows)), len(rows[0])
+    return [
+        make([jax.ShapeDtypeStruct((n, *a.shape[1:]), a.dtype) for a in shapes]) if n else None
+        for n in (size if count >= size else 0, count % size)
+    ]
+
+
+def _standard_form(fun: Callable[..., Any], name: str, stateful: bool, has_aux: bool) -> Callable[..., Any]:
+    """Wrap a loss as (params, batch, key, state) -> (value, new state, aux)."""
+    with explained(name, fun):
+        named = inspect.signature(fun).parameters
+
+    def call(params: PyTree, batch: PyTree, key: Array, state: PyTree) -> tuple[Array, PyTree, PyTree]:
+        extra = ({"key": key} if "key" in named else {}) | ({"model_state": state} if stateful else {})
+        output = fun(params, batch, **extra)
+        if name == "validation_loss":
+            return as_scalar(output[0] if isinstance(output, tuple) else output, name), state, None
+        if not (stateful or has_aux):
+            return as_scalar(output, name), state, None
+        if not isinstance(output, tuple) or len(output) not in (2, 2 + (stateful and has_aux)):
+            raise TypeError(f"with model_state or has_aux, {name} must return a pair (value, ...)")
+        value, rest = output[0], output[1] if len(output) == 2 else output[1:]
+        new, aux = rest if stateful and has_aux else (rest, None) if stateful else (state, rest)
+        return as_scalar(value, name), new, aux
+
+    return call
+
+
+def _unless(frozen: Any, value: Array, otherwise: Any) -> Array:
+    return value if not is_traced(frozen) and not np.any(frozen) else jnp.where(frozen, otherwise, value)
+
+
+def _resumed(state: State, like: State) -> State:
+    def outline(state: State) -> Any:
+        parts = state.leaves, state.model_state, state.optimizer, state.best
+        return jax.tree.structure(parts), [np.shape(a) for a in jax.tree.leaves(parts)]
+
+    if outline(state) != outline(like):
+        raise ValueError("resume comes from a run with other params, model_state, optimizer or patience")
+    return dataclasses.replace(state, status=np.int32(Status.RUNNING))

@@ -1,0 +1,246 @@
+"""Pictures of results. Each function takes `ax=`, returns the axes and never calls `show`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import jax
+import numpy as np
+
+from ._batch import batch
+from ._data import as_array, as_arrays
+from ._fit_result import FitResult
+from ._multistart import MultistartResult
+from ._params import Layout, flat_on_host, is_parameter, names
+from ._pytree import PyTree, split
+from ._result import Result
+from ._sweep import VERDICTS, Sweep
+from ._train import TrainResult
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+__all__ = ["basins", "convergence", "fit", "learning_rates", "maps", "path"]
+
+# Okabe and Ito's colours, which stay distinct under the common kinds of colour blindness.
+_COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#F0E442"]
+_GREY = "#8C8C8C"
+
+
+def path(
+    r: Result,
+    fun: Callable[..., Any],
+    args: tuple[Any, ...] = (),
+    *,
+    limits: Any = None,
+    ax: Axes | None = None,
+) -> Axes:
+    """The search path on the curve of `fun` (one variable) or on its contours (two).
+
+    `limits` is `(low, high)` for the variable, or such a pair for each.
+
+    >>> import jaxgd
+    >>> f = lambda x: (x - 1) ** 2
+    >>> ax = jaxgd.plot.path(jaxgd.minimize(f, 0.0, method=jaxgd.GD(0.2), history=True), f)
+    """
+    values = _history(r).fun[: int(r.nit) + 1]
+    points = flat_on_host(_history(r).x, 1)[: len(values)]
+    n = points.shape[1]
+    if n > 2:
+        raise ValueError(f"path draws 1 or 2 variables, not {n}: use plot.convergence")
+    if limits is None:
+        low, high = points.min(axis=0), points.max(axis=0)
+        margin = 0.25 * np.where(high > low, high - low, np.abs(low) + (low == 0))
+        limits = np.stack([low - margin, high + margin], axis=1)
+    grids = np.meshgrid(*(np.linspace(*pair, 400 // n) for pair in np.reshape(limits, (n, 2))))
+    surface = _evaluate(fun, r, args, np.stack([grid.ravel() for grid in grids], axis=1))
+    surface = np.ma.masked_invalid(surface.reshape(grids[0].shape))
+
+    ax, labels = _axes(ax), names(r.x, root="x")
+    if n == 1:
+        ax.plot(grids[0], surface, color=_GREY)
+        points, labels = np.column_stack([points, values]), (*labels, "objective")
+    else:
+        levels = np.unique(np.quantile(surface.compressed(), np.linspace(0, 1, 16) ** 2))
+        ax.contourf(*grids, surface, levels, colors=[str(g) for g in np.linspace(0.7, 1, len(levels))])
+        ax.contour(*grids, surface, levels, colors=_GREY, linewidths=0.4, linestyles="solid")
+        ax.set_ylim(grids[1].min(), grids[1].max())
+    ax.set_xlim(grids[0].min(), grids[0].max())
+    ax.plot(*points.T, ".-", color=_COLOURS[0], linewidth=0.9, label=f"{len(values) - 1} steps")
+    ax.plot(*points[0], "o", color=_COLOURS[0], markerfacecolor="white", label="start")
+    ax.plot(*points[-1], "*", color=_COLOURS[1], markersize=12, label="end")
+    return _finish(ax, *labels)
+
+
+def convergence(
+    *results: Result | FitResult | TrainResult, labels: Sequence[str] | None = None, ax: Axes | None = None
+) -> Axes:
+    """How far each run's objective lay above the lowest seen, by step. For training, the losses.
+
+    >>> import jaxgd
+    >>> f = lambda x: (x - 1) ** 2 + x**4
+    >>> runs = [jaxgd.minimize(f, 3.0, method=m, history=True) for m in ("gd", "newton")]
+    >>> ax = jaxgd.plot.convergence(*runs)
+    """
+    if not results or (labels is not None and len(labels) != len(results)):
+        raise ValueError("convergence needs at least one result, and as many labels as results")
+    curves = [np.asarray(h.loss if isinstance(r, TrainResult) else h.fun[: int(r.nit) + 1]) for r in results for h in [_history(r)]]
+    training = all(isinstance(r, TrainResult) for r in results)
+    lowest = 0 if training else min(np.nanmin(curve) for curve in curves)
+    ax, handles, texts = _axes(ax), [], []
+    for i, (r, curve) in enumerate(zip(results, curves)):
+        label = labels[i] if labels else getattr(r, "method", f"run {i + 1}" if results[1:] else "training")
+        lines = [(curve if training else np.where(curve > lowest, curve - lowest, np.nan), "-", label)]
+        if isinstance(r, TrainResult) and r.history.validation_loss is not None:
+            lines.append((r.history.validation_loss, "--", f"{label}, validation" if results[1:] else "validation"))
+        for values, style, text in lines:
+            handles += ax.plot(np.arange(len(values)) + training, values, style, color=_COLOURS[i % 8], marker="." * (len(values) < 50), label=text)
+            texts.append(text)
+    drawn = np.concatenate([line.get_ydata() for line in handles])
+    if np.any(drawn > 0) and not np.any(drawn <= 0):
+        ax.set_yscale("log")
+    ax.xaxis.get_major_locator().set_params(integer=True)  # type: ignore[call-arg]
+    return _finish(ax, *(("epoch", "loss") if training else ("step", "objective − lowest value")), legend=(handles, texts))
+
+
+def fit(f: FitResult, x: Any, y: Any, *, sigma: Any = None, level: float = 0.95, ax: Axes | None = None) -> Axes:
+    """The data, the fitted curve with its confidence band, and the residuals in a strip below.
+
+    >>> import jaxgd
+    >>> x, y = [0, 1, 2, 3], [0.1, 0.9, 2.2, 2.9]
+    >>> ax = jaxgd.plot.fit(jaxgd.fit(lambda p, x: p[0] + p[1] * x, x, y, [0, 0]), x, y)
+    """
+    from mpl_toolkits.axes_grid1 import make_axes_locatable
+
+    labels = [str(getattr(data, "name", None) or default) for data, default in ((x, "x"), (y, "y"))]
+    leaves, join = split(as_arrays(x, "x"))
+    measured = np.asarray(as_array(y, "y")).ravel()
+    if np.ndim(f.status) or len(leaves) != 1 or leaves[0].size != measured.size or measured.dtype.kind == "c":
+        raise ValueError("plot.fit draws one fit of real y against one predictor x of its length")
+    at = np.asarray(leaves[0], float)
+    grid = np.linspace(np.nanmin(at), np.nanmax(at), 400)
+    dense = join([grid.reshape([-1 if size > 1 else 1 for size in at.shape])])
+    bars = None if sigma is None else np.broadcast_to(np.ravel(as_array(sigma, "sigma")), measured.shape)
+
+    ax = _axes(ax)
+    strip = make_axes_locatable(ax).append_axes("bottom", size="28%", pad=0.08, sharex=ax)
+    dots = {"fmt": "o", "color": _COLOURS[0], "markersize": 3, "elinewidth": 0.7}
+    ax.errorbar(at.ravel(), measured, bars, label="data", **dots)  # type: ignore[arg-type]
+    ax.plot(grid, np.ravel(f.predict(dense)), color=_COLOURS[1], label="fit", zorder=3)
+    lower, upper = map(np.ravel, f.band(dense, level))
+    ax.fill_between(grid, lower, upper, color=_COLOURS[1], alpha=0.25, linewidth=0, label=f"{100 * level:g}% band")
+    ax.tick_params(labelbottom=False)
+    strip.axhline(0, color=_COLOURS[1], linewidth=0.9)
+    strip.errorbar(at.ravel(), measured - np.ravel(f.predict(x)), bars, **dots)
+    _finish(strip, labels[0], "residual")
+    return _finish(ax, "", labels[1])
+
+
+def maps(f: FitResult, name: str | None = None, *, errors: bool = False, ax: Axes | None = None) -> Axes:
+    """One parameter of `fit_many`, or its error, over the batch: an image for two batch axes.
+
+    `name` is one of `f.names`, by default the first. Failed fits are grey.
+
+    >>> import numpy as np, jaxgd
+    >>> cube = np.arange(12.0).reshape(3, 4, 1) * np.arange(5)
+    >>> f = jaxgd.fit_many(lambda p, x: p["gain"] * x, np.arange(5), cube, {"gain": 1}, batch_dims=2)
+    >>> ax = jaxgd.plot.maps(f, "gain")
+    """
+    import matplotlib
+
+    name = f.names[0] if name is None else name
+    if name not in f.names or np.ndim(f.status) not in (1, 2):
+        raise ValueError(f"maps needs a batch with 1 or 2 axes, and a name from {list(f.names)}")
+    column = flat_on_host(f.stderr if errors else f.params, np.ndim(f.status))[..., f.names.index(name)]
+    values, label, ax = np.where(f.success, column, np.nan), f"error of {name}" if errors else name, _axes(ax)
+    if values.ndim == 1:
+        ax.plot(values, ".", color=_COLOURS[0], markersize=3)
+        return _finish(ax, "data set", label)
+    finite = values[np.isfinite(values)]
+    low, high = np.percentile(finite, [0.5, 99.5]) if finite.size else (0, 1)
+    image = ax.imshow(values, cmap=matplotlib.colormaps["viridis"].with_extremes(bad=_GREY), vmin=low, vmax=high)
+    ax.figure.colorbar(image, ax=ax).set_label(label, parse_math=False)
+    return _finish(ax, "column", "row")
+
+
+def basins(m: MultistartResult, *, ax: Axes | None = None) -> Axes:
+    """Each start of a `multistart`, coloured by the minimum that it reached.
+
+    >>> import jax.numpy as jnp, jaxgd
+    >>> f = lambda x: jnp.sum((x**2 - 1) ** 2)
+    >>> ax = jaxgd.plot.basins(jaxgd.multistart(f, 256, bounds=([-2, -2], 2)))
+    """
+    starts, minima = flat_on_host(m.starts, 1), m.minima
+    if starts.shape[1] > 2:
+        raise ValueError(f"basins draws 1 or 2 variables, not {starts.shape[1]}")
+    ends, labels, ax = flat_on_host(minima.x, 1), names(m.x, root="x"), _axes(ax)
+    if starts.shape[1] == 1:
+        starts, ends = np.column_stack([starts, m.runs.fun]), np.column_stack([ends, minima.fun])
+        labels = (f"start of {labels[0]}", "objective reached")
+    size = float(np.clip(30_000 / len(starts), 2, 25))
+    colours = [c for c in _COLOURS if c != "#000000"]
+    groups = [(minima.basin == i, colours[i], f"{value:.4g}") for i, value in enumerate(minima.fun[:7])]
+    groups += [(minima.basin >= 7, "#CCCCCC", "higher"), (minima.basin < 0, "#555555", "none")]
+    for members, colour, label in groups:
+        if members.any():
+            ax.scatter(*starts[members].T, s=size, color=colour, linewidths=0, label=label, rasterized=True)
+    ax.scatter(*ends.T, marker="*", s=90, color="black", edgecolors="white", linewidths=0.6, zorder=3)
+    _finish(ax, *labels)
+    ax.legend(title="minimum", loc="upper left", bbox_to_anchor=(1, 1), frameon=False, markerscale=(30 / size) ** 0.5)
+    return ax
+
+
+def learning_rates(s: Sweep, *, ax: Axes | None = None) -> Axes:
+    """The final gradient at each rate of a sweep, beside the first, and how each run fared.
+
+    >>> import jaxgd
+    >>> ax = jaxgd.plot.learning_rates(jaxgd.sweep_learning_rate(lambda x: (x - 1) ** 2, 0.0))
+    """
+    slopes, rates, ax = np.asarray(s.runs.history.grad_norm), np.asarray(s.rates), _axes(ax)  # type: ignore[union-attr]
+    with np.errstate(all="ignore"):
+        left = np.clip(np.nan_to_num(slopes[:, -1] / slopes[:, 0], nan=np.inf), np.finfo(slopes.dtype).eps, 1e3)
+    for verdict, colour, marker in zip(VERDICTS, (5, 2, 4, 1), "so^x"):
+        if (members := s.verdicts == verdict).any():
+            ax.loglog(rates[members], left[members], marker, color=_COLOURS[colour], markersize=5, label=verdict)
+    ax.axvline(float(s.best), color=_GREY, linestyle="--", linewidth=1, label=f"best: {s.best:.3g}")
+    return _finish(ax, "learning rate", "final gradient / first gradient")
+
+
+def _history(r: Any) -> Any:
+    if r.history is None:
+        raise ValueError("this result has no history to draw: pass history=True to the solver")
+    if np.ndim(r.status):
+        raise ValueError("this result is a batch: pick one with jax.tree.map(lambda a: a[i], r)")
+    return r.history
+
+
+def _evaluate(fun: Callable[..., Any], r: Result, args: tuple[Any, ...], points: np.ndarray) -> np.ndarray:
+    leaves, join = split(r.x, is_parameter)
+    layout = Layout.of(leaves)
+
+    def value(point: jax.Array) -> jax.Array:
+        output = fun(join(layout.unflatten(point)), *args)
+        return output if r.aux is None else output[0]
+
+    return np.asarray(batch(value, progress=False)(points.astype(layout.dtype)))
+
+
+def _axes(ax: Axes | None) -> Axes:
+    if ax is not None:
+        return ax
+    from matplotlib import pyplot
+
+    return pyplot.subplots(figsize=(5.6, 4), layout="constrained")[1]
+
+
+def _finish(ax: Axes, xlabel: str, ylabel: str, legend: Any = None) -> Axes:
+    """Label the axes. Names come from users, so a dollar sign in one is not a formula."""
+    ax.set_xlabel(xlabel, parse_math=False)
+    ax.set_ylabel(ylabel, parse_math=False)
+    ax.spines[["top", "right"]].set_visible(False)
+    handles, texts = legend or ax.get_legend_handles_labels()
+    if handles:
+        for shown, text in zip(ax.legend(handles, ["."] * len(texts), frameon=False).get_texts(), texts):
+            shown.set(text=text, parse_math=False)
+    return ax
