@@ -21,8 +21,8 @@ class State(NamedTuple):
     root: Array
     """Z, with ZZᵀ the inverse Hessian."""
     search: Search
-    unit: Array
-    """The unit vector that Z maps onto the search direction."""
+    way: Array
+    """The vector that Z maps onto the search direction."""
     scaled: Array
     """Whether Z has met any curvature yet."""
     column: Array
@@ -60,7 +60,7 @@ class BFGS(LineSearchMethod):
         return State(
             root=jnp.eye(len(x), dtype=x.dtype),
             search=Search.empty(x),
-            unit=jnp.zeros_like(x),
+            way=jnp.zeros_like(x),
             scaled=jnp.bool_(False),
             column=jnp.int32(SEARCHING),
             size=jnp.abs(x),
@@ -86,7 +86,7 @@ class BFGS(LineSearchMethod):
         whitened = dot(now.grad, root)
         newton, twice_gain = -dot(root, whitened), dot(whitened, whitened)
         near = nearness(now, newton, twice_gain / 2, scales, eps)
-        concave = ~outcome.first & ~probed & (curvature <= 0)
+        concave = ~outcome.first & ~probed & (curvature <= 0) & ~learned
         shorter, failed = line_search.backtrack(task, state.search, outcome)
         backtracking = ~outcome.accepted & ~probed
 
@@ -106,39 +106,41 @@ class BFGS(LineSearchMethod):
 
         onward = line_search.begin(newton, state.search, outcome, concave)
         search = select(backtracking & ~advance, shorter, onward)
-        unit = jnp.where(backtracking & ~advance, state.unit, -whitened * lax.rsqrt(twice_gain))
+        way = jnp.where(backtracking & ~advance, state.way, -whitened)
         probing = (column > SEARCHING) & (column < n)
         fresh_probe, axis = _probe(task, root, column, outcome, size)
         search = select(probing, select(repeat, further, fresh_probe), search)
-        unit = jnp.where(probing, jnp.where(repeat, state.unit, axis), unit)
+        way = jnp.where(probing, jnp.where(repeat, state.way, axis), way)
 
-        state = State(root, search, unit, state.scaled | learned, column, size, pinned)
+        state = State(root, search, way, state.scaled | learned, column, size, pinned)
         return state, Proposal(search.point(task, now.x), near.provided(column == n), stuck)
 
 
 def _is_probing(state: State) -> Array:
-    return (state.column > SEARCHING) & (state.column < len(state.unit))
+    return (state.column > SEARCHING) & (state.column < len(state.way))
 
 
 def _update(task: Task, state: State, outcome: Outcome, probed: Array) -> tuple[Array, Array]:
     """The BFGS update, which on Z has rank one, and whether the step could be used for it."""
-    (before, trial, step, *_), now = outcome.step, outcome.now
-    change, curvature = trial.grad - before.grad, outcome.step.curvature
-    learned = (outcome.accepted | probed) & outcome.step.finite & (curvature > 0)
-    learned &= ~line_search.is_rounding(task, outcome.step)
-    # A step that the bounds bent no longer lies along Z times `unit`.
-    learned &= state.search.alpha <= line_search.landing(task, before.x, state.search.direction)
+    step, now, search = outcome.step, outcome.now, state.search
+    usable = step.finite & ~line_search.is_rounding(task, step)
+    # A step that the bounds bent no longer lies along Z times `way`.
+    usable &= search.alpha <= line_search.landing(task, step.before.x, search.direction)
+    convex, whitened = step.curvature > 0, dot(step.trial.grad - step.before.grad, state.root)
+    fit = jnp.sqrt(step.curvature / dot(whitened, whitened))
+    escaped = outcome.accepted & _is_probing(state) & (step.end_slope < 0)
+    learned = usable & jnp.where(convex, (outcome.accepted | probed) & jnp.isfinite(fit), escaped)
 
-    whitened = dot(change, state.root)
-    fit = jnp.sqrt(curvature / dot(whitened, whitened))
     # BFGS is slow to enlarge an H that is too small, and quick to shrink one that is too large.
     scale = jnp.where(state.scaled, jnp.where(probed, 1, jnp.clip(fit, 1, 10)), fit)
-    learned &= jnp.isfinite(fit)
-    weights = state.unit * lax.rsqrt(curvature) - scale * whitened / curvature
+    per_way = lax.rsqrt(dot(state.way, state.way))
+    # Where a probe found a way down, stretch Z so that the next step is four times as long.
+    along = jnp.where(convex, lax.rsqrt(step.curvature), 2 * lax.rsqrt(-step.end_slope) - per_way / search.alpha)
+    weights = state.way * (per_way * along) - jnp.where(convex, scale / step.curvature * whitened, 0)
 
     first_rate = line_search.first_rate(now, task.free(now, now.grad), task.eps)
-    scale = jnp.where(learned, scale, jnp.where(outcome.first, jnp.sqrt(first_rate), 1))
-    correction = jnp.outer(jnp.where(learned, step, 0), jnp.where(learned, weights, 0))
+    scale = jnp.where(learned & convex, scale, jnp.where(outcome.first, jnp.sqrt(first_rate), 1))
+    correction = jnp.outer(jnp.where(learned, step.delta, 0), jnp.where(learned, weights, 0))
     return scale * state.root + correction, learned
 
 
