@@ -81,9 +81,7 @@ def solve_all(structure: PyTreeDef, leaves: Sequence[Any], axes: tuple[Axis, ...
     one = one_problem(map(jax.typeof, leaves), axes)
     lanes = lane_count(structure, one, batch.varies) if batch.size >= 2 * LANES else 1
     shapes = solution_shapes(structure, one, jax.enable_x64.value)
-    solutions = _kernel.fuse(
-        lambda leaves: _Batch(structure, leaves, axes).run(lanes, shapes), leaves
-    )
+    solutions = batch.run(lanes, shapes)
     return jax.tree.map(lambda a: a.reshape(batch.shape + a.shape[1:]), solutions)
 
 
@@ -107,20 +105,28 @@ class _Batch:
         return over_axes(lambda leaves: _loop.solve_one(self.structure.unflatten(leaves)), self.axes)(list(self.leaves))
 
     def run(self, lanes: int, shapes: Solution) -> Solution:
-        solutions = jax.tree.map(lambda s: jnp.zeros((self.size, *s.shape), s.dtype), shapes)
         if not self.size:
-            return solutions
+            return jax.tree.map(lambda s: jnp.zeros((0, *s.shape), s.dtype), shapes)
         count = jnp.int32(self.size)
         if self.axes[0].mapped[0]:
-            rows = _linalg.total(self.leaves[0].astype(jnp.float32)).astype(jnp.int32)
-            count = rows * (self.size // self.shape[0])
-        if lanes > 1:
-            return self._in_lanes(lanes, count, solutions)
-        return lax.fori_loop(
-            0, count, lambda i, done: _kernel.put(done, _loop.solve_one(self.job(i)), i), solutions
-        )
+            count = jnp.sum(self.leaves[0], dtype=jnp.int32) * (self.size // self.shape[0])
+        packing = _Packing(shapes)
+        rows = [jnp.zeros((self.size, width), dtype) for dtype, width in packing.widths.items()]
+        solve = functools.partial(_Batch._in_lanes, width=lanes) if lanes > 1 else _Batch._in_turn
 
-    def _in_lanes(self, width: int, count: Array, solutions: Solution) -> Solution:
+        def run(leaves: list[Any], count: Array, rows: list[Array]) -> list[Array]:
+            return solve(_Batch(self.structure, leaves, self.axes), count, rows, packing)
+
+        return packing.unpack(_kernel.fuse(run, list(self.leaves), count, rows))
+
+    def _in_turn(self, count: Array, rows: list[Array], packing: "_Packing") -> list[Array]:
+        def solve(number: Array, rows: list[Array]) -> list[Array]:
+            solution = _kernel.fuse(lambda job: packing.pack(_loop.solve_one(job)), self.job(number))
+            return _kernel.put(rows, solution, number)
+
+        return lax.fori_loop(0, count, solve, rows)
+
+    def _in_lanes(self, count: Array, solutions: list[Array], packing: "_Packing", width: int) -> list[Array]:
         """Tick all lanes until one ends, store its solution, and start the next problem there.
 
         Once no problem is waiting, a free lane repeats the last one, and is not waited for.
@@ -146,12 +152,40 @@ class _Batch:
             lane = jnp.min(jnp.where(_loop.is_running(runs), width, jnp.arange(width, dtype=jnp.int32)))
             number, own, run = _kernel.take((numbers, owns, runs), lane)
             solution = _loop.finish(job_of(own), job_of(own).task(), run)
-            solutions = _kernel.put(solutions, solution, jnp.minimum(number, count - 1))
+            solutions = _kernel.put(solutions, packing.pack(solution), jnp.minimum(number, count - 1))
             return _kernel.put((numbers, owns, runs), load(waiting), lane), waiting + 1, solutions
 
         lanes = jax.vmap(load)(jnp.arange(width, dtype=jnp.int32))
         carry = lanes, jnp.int32(width), solutions
         return lax.while_loop(lambda carry: jnp.min(carry[0][0]) < count, refill, carry)[2]
+
+
+class _Packing:
+    """A solution as one row of each dtype. XLA will not fuse a loop that writes to many arrays."""
+
+    def __init__(self, shapes: Solution) -> None:
+        self.shapes, self.structure = jax.tree.flatten(shapes)
+        self.carrier = shapes.fun.dtype
+        self.widths: dict[Any, int] = {}
+        self.places = []
+        for shape in self.shapes:
+            is_small = shape.dtype == bool or (shape.dtype == jnp.int32 and self.carrier == jnp.float64)
+            dtype = self.carrier if is_small else shape.dtype
+            self.places.append((dtype, self.widths.get(dtype, 0)))
+            self.widths[dtype] = self.places[-1][1] + shape.size
+
+    def pack(self, solution: Solution) -> list[Array]:
+        rows = {dtype: jnp.zeros(width, dtype) for dtype, width in self.widths.items()}
+        for leaf, (dtype, start) in zip(jax.tree.leaves(solution), self.places):
+            rows[dtype] = lax.dynamic_update_slice(rows[dtype], jnp.ravel(leaf).astype(dtype), (start,))
+        return list(rows.values())
+
+    def unpack(self, rows: list[Array]) -> Solution:
+        by_dtype = dict(zip(self.widths, rows))
+        return self.structure.unflatten(
+            by_dtype[dtype][:, start : start + s.size].reshape(len(rows[0]), *s.shape).astype(s.dtype)
+            for s, (dtype, start) in zip(self.shapes, self.places)
+        )
 
 
 def over_axes(fun: Any, axes: tuple[Axis, ...], extra: int = 0) -> Any:

@@ -16,7 +16,7 @@ from ._bounds import Box
 from ._data import as_arrays, refuse_misaligned
 from ._fit_result import FitResult
 from ._predictors import Model, as_indices, read_predictors, with_fewest_indices
-from ._linalg import every, total
+from ._linalg import every
 from ._loop import Solution
 from ._losses import Loss, Poisson, Robust, check_loss
 from ._objective import Point, Squares, Traits
@@ -61,8 +61,7 @@ class Fitting:
 
     def dof(self, box: Box | None) -> Array:
         n = self.settings.layout.size
-        points = total(self.data.present().astype(jnp.float32)) if self.data.y.size < 2**23 else jnp.sum(self.data.present())
-        return points.astype(jnp.int32) - (n if box is None else jnp.sum(~box.fixed, dtype=jnp.int32))
+        return jnp.sum(self.data.present(), dtype=jnp.int32) - (n if box is None else jnp.sum(~box.fixed, dtype=jnp.int32))
 
     def task(self) -> Task:
         dtype, loss = self.settings.layout.dtype, Loss()

@@ -4,12 +4,14 @@ Small matrices go through loops that XLA compiles into the solver's own kernel: 
 costs more than their whole factorisation. Jacobians are held as one row per parameter.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+
+from ._kernel import put, take
 
 TINY = 8
 SMALL = 32
@@ -24,29 +26,23 @@ class Factor(NamedTuple):
 
 
 def dot(a: Array, b: Array) -> Array:
-    """A vector or matrix product.
-
-    XLA's sums are scalar loops while its products use SIMD, but a tiny sum fuses with its
-    neighbours and maps well over lanes.
-    """
-    if a.ndim + b.ndim == 4 and a.size * b.shape[1] <= 15**3:  # so small that it needs no library
+    """A vector or matrix product. A tiny one is a plain sum, which fuses with its neighbours."""
+    if a.ndim + b.ndim == 4 and a.size * b.shape[1] < 4096:
         return jnp.sum(a[:, :, None] * b, axis=1)
-    if a.ndim + b.ndim < 4 and max(*a.shape, *b.shape) <= TINY:
+    if a.ndim + b.ndim == 2 or max(*a.shape, *b.shape) <= TINY:
         return jnp.sum(a[:, None] * b, axis=0) if b.ndim == 2 else jnp.sum(a * b, axis=-1)
-    return jnp.matmul(a, b, precision="highest")  # a GPU's default would round to 10 bits
-
-
-def total(x: Array) -> Array:
-    return jnp.sum(x) if len(x) <= TINY else dot(x, jnp.ones_like(x))
+    # A GPU's default rounds to 10 bits. A CPU's is exact, and any other setting loses its SIMD.
+    return jnp.matmul(a, b, precision="default" if jax.default_backend() == "cpu" else "highest")
 
 
 def length(x: Array) -> Array:
-    """The 1-norm, which is cheap and has the range of x itself."""
-    return total(jnp.abs(x))
+    """The 1-norm. XLA finds it much faster than a maximum, and no square can overflow."""
+    return jnp.sum(jnp.abs(x))
 
 
 def every(mask: Array) -> Array:
-    return jnp.all(mask) if len(mask) <= TINY else total((~mask).astype(jnp.float32)) == 0
+    """As `jnp.all`, which is slower than a sum."""
+    return jnp.all(mask) if mask.size <= TINY else jnp.sum(~mask, dtype=jnp.float32) == 0
 
 
 def largest(x: Array) -> Array:
@@ -66,36 +62,54 @@ def reciprocal(x: Array) -> Array:
     return jnp.where(x != 0, 1 / jnp.where(x != 0, x, 1), 0)
 
 
-def gram(rows: Sequence[Array] | Array) -> Array:
-    """The inner products of all pairs of rows."""
-    if isinstance(rows, Array):
-        return dot(rows, rows.T)
-    n, stacked = len(rows), jnp.stack(rows)
-    lower = jnp.stack([jnp.pad(dot(stacked[: i + 1], rows[i]), (0, n - 1 - i)) for i in range(n)])
-    return jnp.where(jnp.tri(n, dtype=bool), lower, lower.T)
+def stack(rows: Sequence[Array]) -> Array:
+    """As `jnp.stack`, whose fused form XLA does not vectorise."""
+    stacked = jnp.zeros((len(rows), *rows[0].shape), rows[0].dtype)
+    for i, row in enumerate(rows):
+        stacked = put(stacked, row, i)
+    return stacked
 
 
-def cholesky(jtj: Array, jtr: Array) -> Factor:
-    """Factor from the normal equations. It is fast, and loses twice the digits that `qr` does."""
-    n = len(jtr)
-    eye = jnp.eye(n, dtype=jtj.dtype)
+def each_row(fun: Callable[[Array], Array], rows: Array) -> Array:
+    """Map over a few rows in a loop, which keeps each operation small enough for one kernel."""
+    return jax.vmap(fun)(rows) if len(rows) > SMALL + 1 else lax.map(fun, rows)
+
+
+def cholesky(gram: Array, free: Array) -> tuple[Array, Factor]:
+    """Column norms, and the factor of the `free` columns at unit length, from [J r]ᵀ[J r].
+
+    It is faster than `qr`, and loses twice as many digits.
+    """
+    n = len(free)
+    eye, used = jnp.eye(n + 1, dtype=bool), jnp.append(free, True)
+    norms = jnp.sqrt(jnp.sum(jnp.where(eye, gram, 0), axis=1))[:n]
+    table = jnp.where(used & used[:, None], gram, eye)
+    scale = jnp.where(free, norms, 0)
     if n > SMALL:
-        lower = jnp.linalg.cholesky(jtj)
-        inverse = jax.scipy.linalg.solve_triangular(lower, eye, lower=True)
-        return Factor(lower.T, inverse.T, dot(inverse, jtr))
+        unit = jnp.where(free, 1 / norms, 1)
+        lower = jnp.linalg.cholesky(table[:n, :n] * unit * unit[:, None])
+        inverse = jax.scipy.linalg.solve_triangular(lower, eye[:n, :n].astype(gram.dtype), lower=True)
+        return norms, Factor(lower.T * free, inverse.T * free, dot(inverse, table[n, :n] * unit))
 
-    # Row operations take [JᵀJ | I | Jᵀr] to [R | R⁻ᵀ | Qᵀr], once each row is scaled.
-    table = jnp.concatenate([jtj, eye, jtr[:, None]], axis=1)
-    for k in range(n - 1):
-        multiples = jnp.where(jnp.arange(n) > k, table[k, :n], 0) * (1 / table[k, k])
-        table = table - multiples[:, None] * table[k]
-    table = table * (1 / jnp.sqrt(jnp.sum(table[:, :n] * eye, axis=1)))[:, None]
-    return Factor(table[:, :n], table[:, n:-1].T, table[:, -1])
+    def eliminate(k: Array, table: Array) -> Array:
+        # JᵀJ = LDLᵀ. In place, DLᵀ grows on and above the diagonal, and L⁻¹ below it.
+        index, row = jnp.arange(n + 1), take(table, k)
+        multiples = jnp.where(index > k, row, 0) * (1 / take(row, k))
+        return jnp.where((index == k) & (index > k)[:, None], -multiples[:, None], table - multiples[:, None] * row)
+
+    table = lax.fori_loop(0, n - 1, eliminate, table)
+    rows = lax.rsqrt(jnp.sum(jnp.where(eye, table, 0), axis=1)[:n])
+    square, below = table[:n, :n], jnp.tri(n, k=-1, dtype=bool)
+    return norms, Factor(
+        r=jnp.where(below, 0, square) * rows[:, None] * reciprocal(scale),
+        inverse=jnp.where(below.T, square.T, eye[:n, :n]) * rows * scale[:, None],
+        qtr=table[:n, n] * rows,
+    )
 
 
-def qr(rows: Array, residual: Array, eps: float) -> Factor:
-    """Factor a Jacobian whose columns have a norm of about 1, dropping those that are dependent."""
-    n = len(rows)
+def qr(vectors: Array, eps: float) -> Factor:
+    """Factor [J r]ᵀ, whose columns of J have a norm of about 1, dropping any that are dependent."""
+    rows, residual, n = vectors[:-1], vectors[-1], len(vectors) - 1
     tolerance = 8 * eps
     eye = jnp.eye(n, dtype=rows.dtype)
     if n > SMALL:
@@ -112,19 +126,19 @@ def qr(rows: Array, residual: Array, eps: float) -> Factor:
     def orthogonalise(k: Array, carry: tuple[Array, ...]) -> tuple[Array, ...]:
         # Modified Gram-Schmidt. `mixture` records each vector in terms of the original rows.
         vectors, mixture, r = carry
-        products = dot(vectors, vectors[k])
-        independent = products[k] > tolerance**2 * n * jnp.sum(jnp.square(mixture[k]))
-        scale = independent / jnp.sqrt(jnp.where(independent, products[k], 1))
+        vector, recipe = take((vectors, mixture), k)
+        products = dot(vectors, vector)
+        independent = take(products, k) > tolerance**2 * n * jnp.sum(jnp.square(recipe))
+        scale = independent / jnp.sqrt(jnp.where(independent, take(products, k), 1))
         index = jnp.arange(n + 1)
         multiples = jnp.where(index > k, products * scale * scale, 0)[:, None]
         here = (index == k)[:, None]
         return (
-            vectors - multiples * vectors[k],
-            jnp.where(here, mixture * scale, mixture - multiples * mixture[k]),
+            vectors - multiples * vector,
+            jnp.where(here, mixture * scale, mixture - multiples * recipe),
             jnp.where(here[:n] & (index >= k), products * scale, r),
         )
 
-    vectors = jnp.concatenate([rows, residual[None]])
     start = vectors, jnp.eye(n + 1, n, dtype=rows.dtype), jnp.zeros((n, n + 1), rows.dtype)
     _, mixture, r = lax.fori_loop(0, n, orthogonalise, start)
     return Factor(r[:, :n], mixture[:n].T, r[:, n])

@@ -1,16 +1,17 @@
 """What the loop minimises, as a function of the flat vector: a scalar, or a sum over residuals."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from . import _jaxpr, _linalg
 from ._bounds import Box
 from ._columns import value_and_columns
-from ._linalg import Factor, norm, reciprocal
+from ._linalg import Factor, dot, each_row, norm, reciprocal
 from ._losses import Loss
 from ._params import Layout
 from ._trace import Traced
@@ -97,51 +98,42 @@ class Squares(Objective):
 
     def linearise(self, x: Array, box: Box | None, careful: bool = False) -> Point:
         """Evaluate, with a Gauss-Newton model. `careful` is slower and can be differentiated."""
-        raw, rows = self.jacobian(x)
+        raw, columns = self.jacobian(x)
         weight, residual = self.loss.reweigh(raw)
-        rows = _weigh(rows, weight, None if box is None else box.fixed)
+        rows = _weighted_rows(columns, weight, residual, box and box.fixed)
         n, eps = len(x), self.traits.eps
 
-        def held(slope: Array) -> Array:
-            return jnp.zeros(n, bool) if box is None else box.holds(x, slope)
+        def free(slope: Array) -> Array:
+            return ~box.holds(x, slope) if box else jnp.ones(n, bool)
 
-        def by_qr() -> Point:
-            stacked = jnp.asarray(rows)
-            norms, size = norm(stacked), norm(residual)
-            unit_rows = stacked * reciprocal(norms)[:, None]
-            slope = _linalg.dot(unit_rows, residual)
-            free_rows = jnp.where(held(slope)[:, None], 0, unit_rows)
-            factor = _linalg.qr(free_rows, residual * reciprocal(size), eps)
-            model = Linearisation(self.loss.length(raw, size), norms, factor._replace(qtr=factor.qtr * size))
-            return Point(x, self.loss.value(raw), slope * norms, model)
+        def by_qr(rows: Array) -> Point:
+            norms = each_row(norm, rows)
+            rows = rows * reciprocal(norms)[:, None]
+            slope = dot(rows, rows[n])[:n]
+            factor = _linalg.qr(jnp.where(jnp.append(free(slope), True)[:, None], rows, 0), eps)
+            factor = factor._replace(qtr=factor.qtr * norms[n])
+            model = Linearisation(self.loss.length(raw, norms[n]), norms[:n], factor)
+            return Point(x, self.loss.value(raw), slope * norms[n] * norms[:n], model)
 
         if careful:
-            return by_qr()
+            return by_qr(rows)
 
-        products = _linalg.gram(
-            [*rows, residual] if isinstance(rows, list) else jnp.vstack([rows, residual])
-        )
-        squares = jnp.sum(products * jnp.eye(n + 1, dtype=x.dtype), axis=1)
-        norms, grad = jnp.sqrt(squares[:n]), products[n, :n]
-        stays = held(grad)
-        scale = jnp.where(stays, 0, 1 / norms)
-        factor = _linalg.cholesky(
-            jnp.where(jnp.eye(n, dtype=bool), 1, products[:n, :n] * scale * scale[:, None]),
-            grad * scale,
-        )
-        if box is not None:
-            factor = Factor(factor.r * ~stays, factor.inverse * ~stays, factor.qtr)
-        value = self.loss.value(raw, squares[n])
+        gram = each_row(lambda row: dot(rows, row), rows)
+        grad, value = gram[n, :n], self.loss.value(raw, gram[n, n])
+        norms, factor = _linalg.cholesky(gram, free(grad))
         quick = Point(x, value, grad, Linearisation(jnp.sqrt(2 * value), norms, factor))
 
         limits = jnp.finfo(x.dtype)
-        in_range = (squares > limits.tiny / limits.eps) & (squares < limits.max)
-        if box is not None:
-            in_range |= jnp.append(box.fixed, False)
-        accurate = jnp.all(in_range) & (jnp.sum(jnp.square(factor.inverse)) < 10 * n / eps**0.5)
+        least = limits.tiny / limits.eps
+        in_range = (norms > least**0.5) | (box.fixed if box else False)
+        is_accurate = jnp.sum(jnp.square(factor.inverse)) < 10 * n / eps**0.5
+        is_accurate &= jnp.all(in_range) & (gram[n, n] > least)
         # Under vmap a loop that no lane enters is skipped, where a cond would run both branches.
+        # Its body uses the flag so that XLA cannot hoist the work out.
         return lax.while_loop(
-            lambda carry: ~carry[0], lambda _: (True, by_qr()), (accurate, quick)
+            lambda carry: ~carry[0],
+            lambda carry: (True, by_qr(jnp.where(carry[0], 0, rows))),
+            (is_accurate, quick),
         )[1]
 
 
@@ -150,13 +142,13 @@ def as_real_vector(residuals: Array) -> Array:
     return jnp.concatenate([flat.real, flat.imag]) if jnp.iscomplexobj(flat) else flat
 
 
-def _weigh(
-    rows: list[Array] | Array, weight: Array | None, fixed: Array | None
-) -> list[Array] | Array:
-    def weigh(row: Array, is_fixed: Array | None) -> Array:
-        row = row if weight is None else row * weight
-        return row if is_fixed is None else jnp.where(is_fixed, 0, row)
+def _weighted_rows(columns: list[Array] | Array, weight: Array | None, residual: Array, fixed: Array | None) -> Array:
+    """The weighted columns of the Jacobian and then the residuals, as the rows of one array."""
 
-    if isinstance(rows, list):
-        return [weigh(row, None if fixed is None else fixed[i]) for i, row in enumerate(rows)]
-    return weigh(rows, None if fixed is None else fixed[:, None])
+    def weigh(column: Array, index: Any) -> Array:
+        column = column if weight is None else column * weight
+        return column if fixed is None else jnp.where(fixed[index], 0, column)
+
+    if isinstance(columns, list):
+        return _linalg.stack([*(weigh(column, i) for i, column in enumerate(columns)), residual])
+    return jnp.vstack([weigh(columns, np.s_[:, None]), residual])

@@ -167,7 +167,7 @@ def _restrict(
         system = jnp.concatenate([jnp.where(pinned[:, None], 0, rows), jnp.sqrt(damping) * jnp.eye(n, dtype=move.dtype)], axis=1)
         column_scale = reciprocal(_linalg.norm(system))
         target = jnp.pad(qtr + dot(factor.r, kept), (0, n))
-        damped = _linalg.qr(system * column_scale[:, None], target, task.eps)
+        damped = _linalg.qr(jnp.vstack([system * column_scale[:, None], target]), task.eps)
         u = -dot(damped.inverse, damped.qtr) * column_scale
         size, move = _size(u), jnp.where(pinned, kept, u * reciprocal(stretch))
 

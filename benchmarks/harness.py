@@ -1,0 +1,102 @@
+"""Timing and tables that the benchmarks share."""
+
+import os
+import platform
+import time
+from dataclasses import dataclass
+from importlib.metadata import version
+
+import jax
+import numpy as np
+
+
+@dataclass
+class Timing:
+    name: str
+    warm: float
+    """The best of several calls, in seconds."""
+    cold: float
+    cores: float
+    """Processor time over wall time."""
+    right: float = 1.0
+    """The share of answers that are right."""
+
+    @property
+    def cost(self):
+        """Seconds per batch of right answers."""
+        return self.warm / self.right if self.right else np.inf
+
+
+def once(run):
+    began, busy = time.perf_counter(), time.process_time()
+    output = jax.block_until_ready(run())
+    return time.perf_counter() - began, time.process_time() - busy, output
+
+
+def measure(name, run, check=lambda output: 1.0, seconds=0.6):
+    """Time `run`, and score its output with `check`."""
+    cold, _, output = once(run)
+    samples = [once(run)[:2]]
+    while sum(wall for wall, _ in samples) < seconds and len(samples) < 500:
+        samples.append(once(run)[:2])
+    walls, busy = zip(*samples)
+    return Timing(name, min(walls), cold, sum(busy) / sum(walls), float(check(output)))
+
+
+def at_loosest_tolerance(name, run, check, tolerances, enough):
+    """Time `run(tolerance)` at the first tolerance that gets `enough` right, else at its best."""
+    trials = []
+    for tolerance in tolerances:
+        wall, _, output = once(lambda tolerance=tolerance: run(tolerance))
+        trials.append((float(check(output)), wall, tolerance))
+        if trials[-1][0] >= enough or (trials[-1][0] > 0.5 and len(trials) > 1 and trials[-1][0] < trials[-2][0] + 0.002):
+            break
+    right, _, tolerance = max(trials, key=lambda trial: (round(trial[0], 2), trial[2]))
+    wall, busy, _ = min((once(lambda: run(tolerance)) for _ in range(2 if wall > 0.1 else 8)), key=lambda sample: sample[0])
+    return Timing(f"{name}, {tolerance:g}", wall, trials[0][1], busy / wall, right)
+
+
+def mapped_forms(solve, chunk=128):
+    """The ways to map a peer's `solve(row, tolerance)` over rows."""
+
+    def lax_map(size):
+        return jax.jit(lambda rows, tol: jax.lax.map(lambda row: solve(row, tol), rows, batch_size=size))
+
+    return {"vmap": jax.jit(jax.vmap(solve, (0, None))), "chunked map": lax_map(chunk), "map": lax_map(None)}
+
+
+@dataclass
+class Comparison:
+    problem: str
+    ours: Timing
+    peer: Timing
+    floor: float = np.nan
+    """Seconds that jaxgd's evaluations of the objective would take alone, on its cores."""
+
+    @property
+    def ratio(self):
+        return self.peer.cost / self.ours.cost
+
+
+def best(timings):
+    return min(timings, key=lambda timing: timing.cost)
+
+
+def geometric_mean(values):
+    return float(np.exp(np.mean(np.log(list(values)))))
+
+
+def duration(seconds):
+    scale, unit = (1, "s") if seconds >= 1 else (1e3, "ms") if seconds >= 1e-3 else (1e6, "µs")
+    return f"{float(f'{seconds * scale:.3g}'):g} {unit}"
+
+
+def print_table(header, rows):
+    for row in [header, ["---"] * len(header), *rows]:
+        print("| " + " | ".join(map(str, row)) + " |", flush=True)
+    print()
+
+
+def machine():
+    versions = f"Python {platform.python_version()}, JAX {version('jax')}"
+    return f"{versions}, {os.cpu_count()} cores ({platform.machine()})"
