@@ -9,7 +9,7 @@ import math
 import os
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent import futures
 from typing import Any
 
@@ -26,6 +26,7 @@ from ._solve import solve_p
 from ._trace import Program, Traced
 
 CHUNK_SECONDS = 0.1
+_BRIEF_SECONDS = 0.002
 _CHUNK_BYTES = {"cpu": 2**21}
 _ACCELERATOR_CHUNK_BYTES = 2**28
 # Beyond this much work outside its solves, a row is worth a loop step of its own.
@@ -58,12 +59,13 @@ def map_rows(fun: Traced, arrays: Sequence[Any], batch_dims: int, progress: bool
     def claim(workers: int) -> tuple[int, int]:
         nonlocal cursor
         with lock:
-            share = max((total - cursor) / workers, plan.rows_per_second * CHUNK_SECONDS / 100)
+            # Chunks shrink towards the end, so that the workers finish together.
+            share = max((total - cursor) / workers, plan.rows_per_second * _BRIEF_SECONDS)
             count = math.ceil(min(plan.rows_per_second * CHUNK_SECONDS, plan.capacity, share)) or 1
             start, cursor = cursor, min(cursor + count, total)
             return start, cursor
 
-    def work(device: Any, workers: int) -> None:
+    def work(device: Any, workers: int, report: Callable[[int], Any]) -> None:
         buffers = [_aligned((plan.capacity, *a.shape), a.dtype) for a in inputs]
         with jax.enable_x64(x64), jax.default_device(device), jax.core.eval_context():
             local = jax.device_put(fun) if workers > 1 else fun
@@ -78,16 +80,15 @@ def map_rows(fun: Traced, arrays: Sequence[Any], batch_dims: int, progress: bool
                 for output, result in zip(outputs, results):
                     output[start:stop] = np.asarray(result)[: stop - start]
                 plan.rows_per_second = (stop - start) / (time.perf_counter() - began)
-                if workers > 1:
-                    shown.update(stop - start)
+                report(stop - start)
 
-    if total <= plan.rows_per_second * CHUNK_SECONDS / 100 and not progress:
-        work(None, 1)  # over before a thread could start
+    if total <= plan.rows_per_second * _BRIEF_SECONDS and not progress:
+        work(None, 1, lambda count: None)  # over before a thread could start
     elif total:
         pool = futures.ThreadPoolExecutor(len(devices))
         try:
             with bar(total, progress, "problem") as shown:
-                pending = {pool.submit(work, device, len(devices) + 1) for device in devices}
+                pending = {pool.submit(work, device, len(devices), shown.update) for device in devices}
                 while pending:  # waiting in slices keeps Ctrl-C quick
                     done, pending = futures.wait(pending, CHUNK_SECONDS, futures.FIRST_EXCEPTION)
                     for future in done:

@@ -13,7 +13,6 @@ from jax.tree_util import PyTreeDef
 from . import _jaxpr, _kernel, _linalg, _loop
 from ._loop import Run, Solution
 from ._methods.lm import LevenbergMarquardt
-from ._methods.lbfgs import LBFGS
 from ._objective import Point
 from ._task import Job
 
@@ -42,15 +41,12 @@ def lane_count(structure: PyTreeDef, leaves: tuple[Any, ...], varies: tuple[bool
     together = jax.make_jaxpr(over_axes(evaluate, (Axis(LANES, varies),)))(stacked).jaxpr
     if alone.effects or math.isinf(_jaxpr.work(alone)):
         return 1
-    # Lanes overlap the latency of a tiny problem's scalar logic, share the cost of dispatch where
-    # the loop cannot be one kernel, and read a matrix that all problems share only once.
-    if _kernel.fits_one_kernel(alone):
-        pays = settings.layout.size <= _linalg.TINY and _kernel.fits_one_kernel(together)
-        pays &= not isinstance(settings.method, LBFGS) or not settings.method.memory
-    else:
-        pays = _jaxpr.work(alone) < 10_000 and settings.layout.size <= 32
-    shares = _jaxpr.work(alone) > 50_000 and _jaxpr.work(together) < LANES / 4 * _jaxpr.work(alone)
-    return LANES if pays or shares else 1
+    # Lanes read a large matrix that all problems share only once, and spread the cost of dispatch
+    # where the loop cannot be one kernel. Anywhere else they only add work.
+    work = _jaxpr.work(alone)
+    shares = work > 50_000 and _jaxpr.work(together) < LANES / 4 * work
+    is_dispatch_bound = work < 10_000 and settings.layout.size <= 32 and not _kernel.fits_one_kernel(alone)
+    return LANES if shares or is_dispatch_bound else 1
 
 
 @functools.lru_cache(maxsize=256)

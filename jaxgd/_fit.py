@@ -19,6 +19,7 @@ from ._predictors import Model, as_indices, read_predictors, with_fewest_indices
 from ._linalg import every
 from ._loop import Solution
 from ._losses import Loss, Poisson, Robust, check_loss
+from ._methods.lm import LevenbergMarquardt
 from ._objective import Point, Squares, Traits
 from ._observations import Observations, clean_predictor, shaped_like_y
 from ._params import Parameters
@@ -214,6 +215,8 @@ def build_job(
         options.solver,
         residuals=data.y.size,
     )
+    if isinstance(job.settings.method, LevenbergMarquardt) and options.solver.tol is None and not options.solver.history:
+        job = dataclasses.replace(job, settings=dataclasses.replace(job.settings, method=LevenbergMarquardt(takes_last_step=True)))
     return job, (start, Model(model, indices))
 
 

@@ -26,7 +26,8 @@ _INLINE = frozenset(
     custom_vjp_call digamma div dynamic_slice dynamic_update_slice eq erf erfc exp exp2 expm1 floor
     gather ge gt imag integer_pow iota is_finite jit le lgamma log log1p logistic lt max min mul ne
     neg not one_minus_square or pad pow real rem reshape rev round rsqrt scan select_n sign sin sinh
-    slice split sqrt square squeeze stack stop_gradient sub tan tanh tile transpose unstack while xor
+    slice split sqrt square squeeze stack stop_gradient sub tan tanh tile transpose unstack while
+    xla_metadata_value xor
     """.split()  # noqa: SIM905
 )
 _REDUCTIONS = frozenset(

@@ -114,6 +114,8 @@ def _judge(task: Task, outcome: Outcome, proposal: Proposal, slope: Array, nit: 
 
 def finish(job: Job, task: Task, run: Run) -> Solution:
     layout, box, here, history = task.settings.layout, task.box, run.here, run.history
+    success = run.status == Status.CONVERGED
+    here = select(success, task.settings.method.conclude(task, here), here)
     if history is not None:
         rows = jnp.minimum(jnp.arange(len(history.fun)), run.nit)
         history = History(layout.unflatten(history.x[rows]), history.fun[rows], history.grad_norm[rows])
@@ -122,7 +124,7 @@ def finish(job: Job, task: Task, run: Run) -> Solution:
         fun=here.value,
         grad=layout.unflatten(here.grad),
         report=job.report(task, here, run.status),
-        success=run.status == Status.CONVERGED,
+        success=success,
         status=run.status,
         nit=run.nit,
         nfev=run.nfev,

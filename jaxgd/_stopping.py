@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from ._linalg import dot, every, length
 from ._objective import Point
@@ -42,18 +42,24 @@ def noise_over(step: Array, value: Array, scales: Scales, eps: float) -> Array:
 
 def nearness(point: Point, step: Array, gain: Array, scales: Scales, eps: float) -> Nearness:
     """Judge the `step` to the minimum of an undamped model, and the `gain` that it predicts."""
-    x, size = jnp.abs(point.x), jnp.abs(point.value)
-    distance, drop = length(step), scales.first_value - point.value
-    settled = (
-        ((gain <= eps * size) & (distance <= eps**0.5 * scales.reach))
-        # Where the minimum is 0 the gain never becomes small beside the value, so look at x ...
-        | every(jnp.abs(step) <= eps**0.8 * x)
-        # ... and where x is 0 too, only the way that we came gives a scale.
-        | ((gain <= eps**3 * drop) & (distance <= eps * scales.reach))
-    )
-    close = (
-        (gain <= eps**0.7 * size + 8 * eps * dot(x, jnp.abs(point.grad)))
-        | every(jnp.abs(step) <= eps**0.45 * x)
-        | ((gain <= eps * drop) & (distance <= eps**0.45 * scales.reach))
-    )
-    return Nearness(settled, settled | close)
+    x, size, drop = jnp.abs(point.x), jnp.abs(point.value), scales.first_value - point.value
+    sensitivity = dot(x, jnp.abs(point.grad))
+
+    def judge() -> Nearness:
+        distance = length(step)
+        settled = (
+            ((gain <= eps * size) & (distance <= eps**0.5 * scales.reach))
+            # Where the minimum is 0 the gain is never small beside the value, so look at x ...
+            | every(jnp.abs(step) <= eps**0.8 * x)
+            # ... and where x is 0 too, only the way that we came gives a scale.
+            | ((gain <= eps**3 * drop) & (distance <= eps * scales.reach))
+        )
+        close = (
+            (gain <= eps**0.7 * size + 8 * eps * sensitivity)
+            | every(jnp.abs(step) <= eps**0.45 * x)
+            | ((gain <= eps * drop) & (distance <= eps**0.45 * scales.reach))
+        )
+        return Nearness(settled, settled | close)
+
+    could_pass = gain <= eps**0.45 * (size + sensitivity) + eps * jnp.abs(drop)
+    return lax.cond(could_pass, judge, lambda: Nearness(jnp.bool_(False), jnp.bool_(False)))

@@ -91,5 +91,9 @@ class Method:
     def propose(self, task: Task, state: Any, outcome: Outcome) -> tuple[Any, Proposal]:
         raise NotImplementedError
 
+    def conclude(self, task: Task, end: Point) -> Point:
+        """The point to report for a run that converged at `end`."""
+        return end
+
     def oscillation(self, state: Any) -> Array | float:
         return jnp.nan

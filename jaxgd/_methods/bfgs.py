@@ -87,7 +87,7 @@ class BFGS(LineSearchMethod):
         newton, twice_gain = -dot(root, whitened), dot(whitened, whitened)
         near = nearness(now, newton, twice_gain / 2, scales, eps)
         concave = ~outcome.first & ~probed & (curvature <= 0) & ~learned
-        shorter, failed = line_search.backtrack(task, state.search, outcome)
+        failed = line_search.has_failed(task, state.search, outcome.step)
         backtracking = ~outcome.accepted & ~probed
 
         # A probe that finds no upward curvature is repeated further out, while there is room.
@@ -104,14 +104,17 @@ class BFGS(LineSearchMethod):
         stuck = (column == n) & exhausted
         column = jnp.where(advance, _next_column(task, now, column), column)
 
-        onward = line_search.begin(newton, state.search, outcome, concave)
-        search = select(backtracking & ~advance, shorter, onward)
-        way = jnp.where(backtracking & ~advance, state.way, -whitened)
-        probing = (column > SEARCHING) & (column < n)
-        fresh_probe, axis = _probe(task, root, column, outcome, size)
-        search = select(probing, select(repeat, further, fresh_probe), search)
-        way = jnp.where(probing, jnp.where(repeat, state.way, axis), way)
+        def onward() -> tuple[Search, Array]:
+            return line_search.begin(newton, state.search, outcome, concave), -whitened
 
+        def back() -> tuple[Search, Array]:
+            return line_search.backtrack(task, state.search, outcome.step), state.way
+
+        def audit() -> tuple[Search, Array]:
+            return select(repeat, (further, state.way), _probe(task, root, column, outcome, size))
+
+        probing = (column > SEARCHING) & (column < n)
+        search, way = lax.switch(jnp.where(probing, 2, backtracking & ~advance), (onward, back, audit))
         state = State(root, search, way, state.scaled | learned, column, size, pinned)
         return state, Proposal(search.point(task, now.x), near.provided(column == n), stuck)
 
@@ -138,8 +141,11 @@ def _update(task: Task, state: State, outcome: Outcome, probed: Array) -> tuple[
     along = jnp.where(convex, lax.rsqrt(step.curvature), 2 * lax.rsqrt(-step.end_slope) - per_way / search.alpha)
     weights = state.way * (per_way * along) - jnp.where(convex, scale / step.curvature * whitened, 0)
 
-    first_rate = line_search.first_rate(now, task.free(now, now.grad), task.eps)
-    scale = jnp.where(learned & convex, scale, jnp.where(outcome.first, jnp.sqrt(first_rate), 1))
+    scale = lax.cond(
+        outcome.first,
+        lambda: jnp.sqrt(line_search.first_rate(now, task.free(now, now.grad), task.eps)),
+        lambda: jnp.where(learned & convex, scale, 1),
+    )
     correction = jnp.outer(jnp.where(learned, step.delta, 0), jnp.where(learned, weights, 0))
     return scale * state.root + correction, learned
 
@@ -182,7 +188,8 @@ def _next_column(task: Task, now: Point, column: Array) -> Array:
 def _probe(task: Task, root: Array, column: Array, outcome: Outcome, size: Array) -> tuple[Search, Array]:
     """A short step along one column of Z: downhill, unless a bound is in the way."""
     now, reach = outcome.now, outcome.scales.reach
-    direction = lax.dynamic_index_in_dim(root, column, axis=1, keepdims=False)
+    axis = (jnp.arange(len(root)) == column).astype(root.dtype)
+    direction = dot(root, axis)
     size = jnp.where(size > 0, size, jnp.where(reach > 0, reach, 1))
     # Long enough to rise above the rounding of x, and of the terms in the gradient.
     alpha = jnp.maximum(
@@ -193,4 +200,4 @@ def _probe(task: Task, root: Array, column: Array, outcome: Outcome, size: Array
         ahead, behind = (task.box.room(now.x, side * direction) for side in (sign, -sign))
         sign = jnp.where((ahead < alpha) & (behind > ahead), -sign, sign)
         alpha = jnp.minimum(alpha, jnp.maximum(ahead, behind))
-    return Search(sign * direction, alpha, jnp.int32(0)), sign * (jnp.arange(len(root)) == column)
+    return Search(sign * direction, alpha, jnp.int32(0)), sign * axis

@@ -78,8 +78,7 @@ class LBFGS(LineSearchMethod):
 
     def propose(self, task: Task, state: State, outcome: Outcome) -> tuple[State, Proposal]:
         before, now, scales = outcome.step.before, outcome.now, outcome.scales
-        shorter, failed = line_search.backtrack(task, state.search, outcome)
-        failed &= ~outcome.accepted
+        failed = ~outcome.accepted & line_search.has_failed(task, state.search, outcome.step)
         restart = outcome.first | (failed & (state.count > 0))
 
         grad = task.free(now, now.grad)
@@ -112,7 +111,7 @@ class LBFGS(LineSearchMethod):
 
         concave = outcome.accepted & ~outcome.first & ~learned
         onward = line_search.begin(direction, state.search, outcome, concave)
-        search = select(outcome.accepted | restart, onward, shorter)
+        search = select(outcome.accepted | restart, onward, line_search.backtrack(task, state.search, outcome.step))
         state = state._replace(count=count, unit=unit, search=search, was_settled=was_settled)
         near = Nearness(settled | is_flat, close | is_flat)
         return state, Proposal(search.point(task, now.x), near, stuck)

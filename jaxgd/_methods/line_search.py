@@ -59,9 +59,8 @@ def begin(direction: Array, last: Search, outcome: Outcome, concave: Array) -> S
     return Search(direction, alpha.astype(direction.dtype), jnp.int32(0))
 
 
-def backtrack(task: Task, search: Search, outcome: Outcome) -> tuple[Search, Array]:
-    """Shorten a rejected step, and say whether the search has failed."""
-    step = outcome.step
+def backtrack(task: Task, search: Search, step: Step) -> Search:
+    """Shorten a rejected step."""
     # The minimum of the cubic through both values and slopes, in units of the first slope.
     mean, end = step.rise / -step.slope, step.end_slope / -step.slope
     bend = end - 1 - 3 * mean
@@ -69,14 +68,17 @@ def backtrack(task: Task, search: Search, outcome: Outcome) -> tuple[Search, Arr
     fraction = (1 + root + bend) / (end + 1 + 2 * root)
     # A far overshoot may be cut harder, but the cubic says little about it.
     least = jnp.where(search.rejections > 2, 1e-3, 0.1)
-    fraction = jnp.where(outcome.step.finite & (fraction > 0), jnp.clip(fraction, least, 0.6), least)
+    fraction = jnp.where(step.finite & (fraction > 0), jnp.clip(fraction, least, 0.6), least)
     alpha = search.alpha * fraction.astype(search.alpha.dtype)
     if task.box:
         # Try the first bound before stopping short of it, or the run only ever creeps towards it.
         wall = landing(task, step.before.x, search.direction)
         alpha = jnp.where(search.alpha > wall, jnp.maximum(alpha, wall), alpha)
-    failed = is_rounding(task, step) | (search.rejections >= MAX_TRIALS)
-    return Search(search.direction, alpha, search.rejections + 1), failed
+    return Search(search.direction, alpha, search.rejections + 1)
+
+
+def has_failed(task: Task, search: Search, rejected: Step) -> Array:
+    return is_rounding(task, rejected) | (search.rejections >= MAX_TRIALS)
 
 
 def is_rounding(task: Task, step: Step) -> Array:

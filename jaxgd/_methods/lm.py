@@ -12,13 +12,14 @@ from jax import Array, lax
 from .. import _linalg
 from .._linalg import dot, reciprocal
 from .._objective import Linearisation, Point, Squares
-from .._pytree import record, select
+from .._pytree import record, select, static
 from .._stopping import Nearness, Scales
 from .._task import Task
 from . import trust_region
 from .base import Method, Outcome, Proposal, Step
 
 EARLY = 20
+_LAST_STEP = 100
 
 
 class State(NamedTuple):
@@ -29,6 +30,7 @@ class State(NamedTuple):
     """The length of the step on trial, in that shape."""
     predicted: Array
     """Its gain, as a share of the objective."""
+    share: Array
     first_length: Array
     correcting: Array
     ticks: Array
@@ -36,6 +38,11 @@ class State(NamedTuple):
 
 @record
 class LevenbergMarquardt(Method):
+    takes_last_step: bool = static(default=False)
+    """End with a step that is too short to need checking, which saves one evaluation in six.
+
+    The gradient is then not that of the point returned, so this is for fits, which report none.
+    """
     name = "Levenberg-Marquardt"
     default_max_steps = 2_000
 
@@ -44,7 +51,7 @@ class LevenbergMarquardt(Method):
 
     def init(self, task: Task) -> State:
         zero = jnp.zeros((), task.start.dtype)
-        return State(jnp.zeros_like(task.start), zero, zero, zero, zero, jnp.bool_(False), jnp.int32(0))
+        return State(jnp.zeros_like(task.start), *[zero] * 5, jnp.bool_(False), jnp.int32(0))
 
     def empty_model(self, x: Array) -> Linearisation:
         vector, square = jnp.zeros_like(x), jnp.zeros((len(x), len(x)), x.dtype)
@@ -61,6 +68,15 @@ class LevenbergMarquardt(Method):
 
     def is_idle(self, task: Task, step: Step) -> Array:
         return jnp.abs(_model(step.trial).length - _model(step.before).length) <= _rounding(task, step.before)
+
+    def conclude(self, task: Task, end: Point) -> Point:
+        if not self.takes_last_step:
+            return end
+        length, norms, factor = _model(end)
+        step, share = -dot(factor.inverse, factor.qtr), _size(factor.qtr * reciprocal(length))
+        is_safe = _is_within(_LAST_STEP * _digits(task), end, step) & (share < 0.01)
+        x = task.feasible(end.x + jnp.where(is_safe, step * reciprocal(norms), 0))
+        return end._replace(x=x, value=end.value * jnp.where(is_safe, 1 - share**2, 1))
 
     def propose(self, task: Task, state: State, outcome: Outcome) -> tuple[State, Proposal]:
         now, step = outcome.now, outcome.step
@@ -80,10 +96,14 @@ class LevenbergMarquardt(Method):
             correcting, (state.radius, state.distance, state.predicted), (radius, distance, predicted)
         )
 
-        near, blind = _nearness(task, now, first_length), _is_blind(task, now, scale)
+        # The part of the residual's length that a Gauss-Newton step would remove.
+        share = _size(_model(now).factor.qtr * reciprocal(length))
+        # The error after one more step is that step times the rate of convergence.
+        slack = jnp.clip(state.share / share, 1, _LAST_STEP) if self.takes_last_step else 1
+        near, blind = _nearness(task, now, share, slack, first_length), _is_blind(task, now, scale)
         stuck = (outcome.scales.idle >= 20) | (blind & near.settled)
         stuck |= ~outcome.accepted & ~(radius > task.eps * _rounding(task, now))
-        state = State(scale, radius, distance, predicted, first_length, correcting, state.ticks + 1)
+        state = State(scale, radius, distance, predicted, share, first_length, correcting, state.ticks + 1)
         return state, Proposal(x, near.provided(~blind), stuck)
 
 
@@ -121,16 +141,21 @@ def _agreement(task: Task, state: State, step: Step) -> Array:
     return trust_region.agreement(actual, state.predicted, 2 * _rounding(task, step.before) / length)
 
 
-def _nearness(task: Task, now: Point, first_length: Array) -> Nearness:
-    length, norms, factor = _model(now)
-    # The part of the residual's length that a Gauss-Newton step would remove.
-    share = _size(factor.qtr * reciprocal(length))
-    eps, rounding = task.eps, _rounding(task, now)
-    digits = max(1e-7, 200 * eps)
-    # Beside each parameter, or beside its error bar where it is near 0.
-    is_short = jnp.abs(dot(factor.inverse, factor.qtr)) <= digits * jnp.maximum(jnp.abs(now.x) * norms, length)
+def _digits(task: Task) -> float:
+    return max(1e-7, 100 * task.eps)
+
+
+def _is_within(tolerance: Array | float, point: Point, move: Array) -> Array:
+    """Whether a move is small beside each parameter or, near 0, beside its error bar."""
+    length, norms, _ = _model(point)
+    return jnp.all(jnp.abs(move) <= tolerance * jnp.maximum(jnp.abs(point.x) * norms, length))
+
+
+def _nearness(task: Task, now: Point, share: Array, slack: Array | float, first_length: Array) -> Nearness:
+    length, _, factor = _model(now)
+    eps, rounding, digits = task.eps, _rounding(task, now), slack * _digits(task)
     settled = (
-        (jnp.all(is_short) & (share <= 100 * digits))
+        (_is_within(digits, now, dot(factor.inverse, factor.qtr)) & (share <= 100 * digits) & (share < 0.01))
         | (share * length <= rounding / 2)
         | (length <= eps**2 * first_length)
     )
