@@ -100,3 +100,27 @@ def print_table(header, rows):
 def machine():
     versions = f"Python {platform.python_version()}, JAX {version('jax')}"
     return f"{versions}, {os.cpu_count()} cores ({platform.machine()})"
+
+
+def evaluation_time(evaluate, x, *args):
+    """Seconds for one `evaluate(x, *args)` in a compiled loop, alone or mapped over 64 points."""
+
+    @jax.jit
+    def loop(points, args, count):
+        def run(points):
+            return evaluate(points, *args) if points.ndim == np.ndim(x) else jax.vmap(lambda x: evaluate(x, *args))(points)
+
+        def step(_, carry):
+            # Each input depends on the last output, so that XLA can neither hoist nor drop a call.
+            points = carry[0] + 1e-30 * carry[1][0].ravel()[0]
+            return points, run(points)
+
+        return jax.lax.fori_loop(1, count, step, (points, run(points)))
+
+    def seconds(points):
+        once(lambda: loop(points, args, 1))
+        count = max(int(0.2 / once(lambda: loop(points, args, 10))[0]), 10)
+        return min(once(lambda: loop(points, args, count))[0] for _ in range(3)) / count
+
+    alone = seconds(x)
+    return alone if args else min(alone, seconds(np.stack([x] * 64)) / 64)

@@ -60,5 +60,22 @@ def fly(task: Task, key: Array, steps: Array, count: int, entries: int) -> Fligh
     return Flight(place(best), jnp.isfinite(value) & (last_gain < 0.8 * steps), history)
 
 
+import os
+K = [float(v) for v in os.environ.get("K", "0.1,0.1,2,0.5").split(",")]
 def _move(swarm: Swarm, key: Array) -> Swarm:
-    raise NotImplementedError
+    """A trial point for each particle, with the habits that made it."""
+    points, values, (count, n) = swarm.points, swarm.values, swarm.points.shape
+    draws = jax.random.uniform(key, (n + 9, count), jnp.float32).astype(points.dtype)
+    (habit, stride, share, jump, place, axis), others, chance = draws[:6], draws[6:9], draws[9:].T
+    stride = jnp.where(habit < K[0], 0.2 + 0.8 * stride, swarm.stride)
+    share = jnp.where(habit < K[0], jnp.clip(2 * share - 0.5, 0, 1), swarm.share)
+
+    a, b, c = (others * count).astype(jnp.int32)
+    leader = jnp.where(values[c] < values, c, jnp.arange(count))
+    leader = jnp.where(values[a] < values[leader], a, leader) if K[2] > 1 else leader
+    moved = points + stride[:, None] * (points[leader] - points + points[b] - points[(b + 1 + a % (count - 1)) % count]) if K[3] > 0 else points[leader] + stride[:, None] * (points[b] - points[(b + 1 + a % (count - 1)) % count])
+    is_axis = jnp.arange(n) == (axis * n).astype(jnp.int32)[:, None]
+    moved = jnp.where(is_axis | (chance < share[:, None]), moved, points)
+    moved = jnp.where((jump < K[1])[:, None], jnp.where(is_axis, place[:, None], points), moved)
+    moved = jnp.where(moved < 0, points / 2, jnp.where(moved > 1, (points + 1) / 2, moved))
+    return Swarm(jnp.where(jnp.isinf(values)[:, None], chance, moved), values, stride, share)

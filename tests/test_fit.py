@@ -1,0 +1,250 @@
+"""Fits against scipy and closed forms, and inputs of the kinds that break other fitters."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+import pytest
+import scipy.optimize
+import scipy.stats
+from numpy.testing import assert_allclose
+from problems import START, TRUTH, X, line, noisy_peaks, peak, peak_numpy
+
+import jaxgd
+from jaxgd import fit
+
+Y = noisy_peaks()
+SIGMA = np.linspace(0.05, 0.2, len(X))
+TIGHT = {"xtol": 1e-14, "ftol": 1e-14, "gtol": 1e-14}
+
+
+def assert_same_fit(f, g):
+    assert f.success
+    assert f.dof == g.dof
+    assert_allclose(f.params, g.params, rtol=1e-6)
+    assert_allclose(f.stderr, g.stderr, rtol=1e-4)
+
+
+@pytest.mark.parametrize("absolute", [False, True])
+@pytest.mark.parametrize("sigma", [None, SIGMA, 0.01 * 0.5 ** np.abs(X - X[:, None])])
+def test_matches_curve_fit(sigma, absolute):
+    params, cov = scipy.optimize.curve_fit(peak_numpy, X, Y, START, sigma, absolute, **TIGHT)
+    f = fit(peak, X, Y, START, sigma=sigma, absolute_sigma=absolute)
+    assert_allclose(f.params, params, rtol=1e-6)
+    assert_allclose(f.cov, cov, rtol=1e-4, atol=1e-4 * cov.diagonal().min())
+    assert_allclose(f.stderr, np.sqrt(cov.diagonal()), rtol=1e-4)
+    assert (f.dof, f.names) == (36, ("p[0]", "p[1]", "p[2]", "p[3]"))
+
+
+@pytest.mark.parametrize("method", ["bfgs", "newton", "lbfgs"])
+def test_other_methods_give_the_same_fit(method):
+    assert_same_fit(fit(peak, X, Y, START, method=method), fit(peak, X, Y, START))
+
+
+@pytest.mark.parametrize("loss", ["huber", "soft_l1", "cauchy", "arctan"])
+def test_robust_losses_match_scipy(loss):
+    y = Y + 4 * (np.arange(len(X)) % 13 == 5)
+    truth = scipy.optimize.least_squares(lambda p: peak_numpy(X, *p) - y, TRUTH, loss=loss, f_scale=0.2, **TIGHT)
+    f = fit(peak, X, y, START, loss=loss, loss_scale=0.2)
+    r = jaxgd.least_squares(lambda p: peak(p, X) - y, START, loss=loss, loss_scale=0.2)
+    assert_allclose([f.params, r.x], [truth.x] * 2, rtol=1e-5)
+    assert_allclose([f.chi2 / 2, r.fun], truth.cost)
+
+
+def test_poisson_matches_the_closed_form():
+    exposure, counts = np.array([1.0, 2, 3, 4]), np.array([0, 5, 4, 11], np.uint16)
+    f = fit(lambda rate, t: rate * t, exposure, counts, 10.0, loss="poisson")
+    assert_allclose([f.params, f.stderr], [2, np.sqrt(20) / 10], rtol=1e-5)
+
+
+def test_covariance_of_a_normal_likelihood():
+    data = np.random.default_rng(0).normal(3, 2, 50)
+
+    def nll(p, data):
+        return jnp.sum((data - p["mean"]) ** 2 / (2 * p["sd"] ** 2) + jnp.log(p["sd"])) + 0 * p["idle"]
+
+    r = jaxgd.minimize(nll, {"mean": 0, "sd": 1, "idle": 1, "held": 1}, (data,), fixed=["held"])
+    c = jaxgd.covariance(nll, r, (data,))
+    assert_allclose([c.stderr["mean"], c.stderr["sd"]], data.std() / np.sqrt([50, 100]))
+    assert (c.stderr["idle"], c.stderr["held"]) == (np.inf, 0)
+    assert_allclose(c.cov[c.names.index("sd"), c.names.index("sd")], c.stderr["sd"] ** 2)
+
+
+def test_random_bounded_problems_match_scipy():
+    rng = np.random.default_rng(0)
+    for _ in range(30):
+        a, b = rng.normal(size=(9, 6)) + rng.normal(size=(9, 1)), rng.normal(size=9) * 3
+        r = jaxgd.least_squares(lambda x, a, b: a @ x - b, np.zeros(6), (a, b), bounds=(0, 1))
+        assert r.success
+        assert_allclose(r.x, scipy.optimize.lsq_linear(a, b, (0, 1), "bvls").x, atol=1e-6)
+
+
+def test_no_absolute_constant():
+    r = jaxgd.least_squares(lambda x: x - 1e-12, 1.1e-12, bounds=(0, None))
+    assert_allclose(r.x, 1e-12, rtol=1e-9)
+
+
+def test_start_on_a_bound():
+    assert_allclose(jaxgd.least_squares(lambda a: (a - 1) * np.arange(10), -0.5, bounds=(-0.5, 5)).x, 1)
+
+
+@pytest.mark.parametrize("width", [1, 2, 5])
+@pytest.mark.filterwarnings("ignore::jaxgd.ConvergenceWarning")
+def test_plateau_is_not_a_fit(width):
+    f = fit(peak, X + 6, Y, [4, -50, width, 0])
+    assert not f.success or abs(f.params[1] - 6.3) < 0.1 or f.stderr[1] > 10
+
+
+def test_models_nan_is_a_rejected_step_and_not_missing_data():
+    x = np.linspace(1, 5, 20)
+    f = fit(lambda p, x: p[0] * jnp.sqrt(x - p[1]), x, 2 * np.sqrt(x - 0.99), [0.5, -3])
+    assert_allclose(f.params, [2, 0.99])
+    assert f.dof == 18
+
+
+def test_undetermined_parameters_have_infinite_errors():
+    f = fit(lambda p, x: (p[0] + p[1]) * x + p[2], X, Y, [1, 2, 0])
+    assert f.success
+    assert f.stderr[:2].tolist() == [np.inf, np.inf]
+    assert_allclose(f.stderr[2], fit(line, X, Y, [0, 0]).stderr[0], rtol=0.02)
+    assert "undetermined" in repr(f)
+
+
+def test_fitted_value_of_zero():
+    x = np.linspace(-1, 1, 20)
+    f = fit(lambda p, x: p[0] + p[1] * x**2, x, 1 + 0.01 * x**3, [0.5, 0.5])
+    design = np.stack([x**0, x**2], axis=1)
+    assert_allclose(f.params, [1, 0], atol=1e-12)
+    assert_allclose(f.cov, np.sum((0.01 * x**3) ** 2) / 18 * np.linalg.inv(design.T @ design))
+
+
+def test_errors_on_a_bound_and_when_fixed():
+    f = fit(lambda mean, x: mean, X, Y - Y.mean() - 1, 1.0, bounds=(0, None))
+    assert (f.params, f.at_bound, f.success) == (0, True, True)
+    assert np.isnan(f.stderr)
+    f = fit(line, X, Y, [1, 0], fixed=[True, False])
+    assert (f.params[0], f.stderr[0], f.dof) == (1, 0, 39)
+
+
+def test_unix_timestamps():
+    f, g = fit(peak, 1.7e9 + X, Y, [4, 1.7e9, 1, 0.5]), fit(peak, X, Y, START)
+    assert_allclose(f.params - [0, 1.7e9, 0, 0], g.params, atol=1e-5)
+    assert_allclose(f.stderr, g.stderr, rtol=1e-4)
+
+
+def test_ill_conditioned_fits_keep_their_digits():
+    t = 1_700_000_000 + np.arange(40)
+    f, g = fit(line, t, Y, [0, 0]), fit(line, t - t[0], Y, [0, 0])
+    assert_allclose([f.params[1], f.stderr[1]], [g.params[1], g.stderr[1]], rtol=1e-5)
+    assert_allclose(f.band(t), g.band(t - t[0]), rtol=1e-5)
+    x = np.linspace(3, 9, 40)
+    many = jaxgd.fit_many(jnp.polyval, x, noisy_peaks(3), np.zeros(9))
+    assert_allclose(many.params, np.polyfit(x, noisy_peaks(3).T, 8).T, rtol=1e-6)
+
+
+@pytest.mark.parametrize("unit", [1e-25, 1e12])
+def test_float32_in_extreme_units(unit):
+    f = fit(peak, X, Y * unit, START * np.array([unit, 1, 1, unit]), dtype="float32")
+    g = fit(peak, X, Y, START)
+    assert_allclose(np.array([f.params, f.stderr]) / [unit, 1, 1, unit], [g.params, g.stderr], rtol=2e-3)
+
+
+@pytest.mark.parametrize(
+    "held",
+    [
+        lambda a: a.tolist(),
+        lambda a: a[:, None],
+        lambda a: a.astype(">f8"),
+        lambda a: pd.Series(a, index=np.arange(len(a))[::-1] * 3),
+    ],
+)
+def test_data_as_people_hold_it(held):
+    clean = fit(peak, X, Y, START, sigma=SIGMA)
+    assert_same_fit(fit(peak, held(X), held(Y), START, sigma=held(SIGMA)), clean)
+    assert_same_fit(fit(peak, X, held(Y), START, sigma=SIGMA), clean)
+
+
+@pytest.mark.parametrize("where", ["x", "y", "sigma"])
+@pytest.mark.parametrize(
+    "with_gaps",
+    [
+        lambda a, gaps: np.where(gaps, np.nan, a),
+        lambda a, gaps: np.ma.array(np.where(gaps, -999, a), mask=gaps),
+        lambda a, gaps: pd.Series(a, dtype="Float64").mask(gaps),
+        lambda a, gaps: [None if gap else value for value, gap in zip(a, gaps)],
+    ],
+)
+def test_gaps_are_left_out(with_gaps, where):
+    gaps, data = np.arange(len(X)) % 7 == 0, {"x": X, "y": Y, "sigma": SIGMA}
+    f = fit(peak, p0=START, **data | {where: with_gaps(data[where], gaps)})
+    assert_same_fit(f, fit(peak, p0=START, **{name: a[~gaps] for name, a in data.items()}))
+
+
+def test_integers_do_not_wrap():
+    x, y = np.arange(0, 250, 10, dtype=np.uint8), np.arange(100, 350, 10, dtype=np.uint16)
+    f = fit(lambda p, x: p[0] + p[1] * (x - 100), x, y, lambda x, y: [y[0] - y[-1], 1], max_steps=0)
+    assert f.params[0] == -240
+    assert_allclose(fit(lambda p, x: p * x**9, x, x.astype(float) ** 9, 2.0).params, 1)
+
+
+def test_dataframe_with_a_parameter_shared_between_curves():
+    curve = np.arange(len(X)) % 2
+    frame = pd.DataFrame({"t": X, "curve": curve, "note": "text", "unused": np.nan})
+    frame["curve"] = frame["curve"].astype("Int64").mask(np.arange(len(X)) == 3)
+    y = 2 * X + np.array([1, 5])[curve]
+    f = fit(lambda p, x: p["slope"] * x.t + p["level"][x["curve"]], frame, y, {"slope": 0, "level": [0, 0]})
+    assert (f.names, f.dof) == (("level[0]", "level[1]", "slope"), 36)
+    assert_allclose(f.params["level"], [1, 5])
+    assert_allclose(f.predict(frame[:3]), y[:3])
+
+
+def test_vector_and_complex_data_are_their_real_parts():
+    z = (2 - 1j) * np.exp(0.7j * X) + 0.1 * (Y - Y[::-1] * 1j)
+    f = fit(lambda p, x: p["a"] * jnp.exp(1j * p["w"] * x), X, z, {"a": 1 + 0j, "w": 0.6})
+
+    def parts(p, x):
+        value = (p[0] + 1j * p[1]) * jnp.exp(1j * p[2] * x)
+        return jnp.stack([value.real, value.imag], axis=1)
+
+    g = fit(parts, X, np.stack([z.real, z.imag], axis=1), [1, 0, 0.6])
+    assert (f.names, f.dof) == (("a.real", "a.imag", "w"), 77)
+    assert_allclose([f.params["a"].real, f.params["a"].imag, f.params["w"]], g.params, rtol=1e-6)
+    assert_allclose(f.cov, g.cov, atol=1e-9)
+
+
+@pytest.mark.parametrize("rows", [2, 12])
+def test_tree_with_a_matrix_is_as_when_flattened(rows):
+    rng = np.random.default_rng(0)
+    x, y = rng.normal(size=(60, rows)), rng.normal(size=(60, 3))
+    f = fit(lambda p, x: x @ p["w"] + p["b"], x, y, {"w": np.zeros((rows, 3)), "b": np.zeros(3)})
+    design = np.c_[np.ones(60), x]
+    assert_allclose(np.vstack([f.params["b"], f.params["w"]]), np.linalg.lstsq(design, y)[0], atol=1e-9)
+    assert_allclose(f.stderr["b"] ** 2, f.chi2 / f.dof * np.linalg.inv(design.T @ design)[0, 0])
+
+
+def test_nan_jacobian_names_the_row():
+    dose = np.array([0, 0.1, 1, 10, 100])
+
+    def hill(p, x):
+        return p[0] / (1 + (x / p[1]) ** p[2])
+
+    with pytest.raises(ValueError, match=r"derivative of model.*row 0.*leave the row out"):
+        fit(hill, dose, np.array([10, 9, 6, 2, 0.5]), [10, 1, 0.8])
+    assert fit(hill, dose, np.array([np.nan, 9, 6, 2, 0.5]), [10, 1, 0.8]).success
+
+
+def test_band_is_the_textbook_interval():
+    f = fit(line, X, Y, [0, 0])
+    at = np.array([-7.0, 0, 2])
+    half = scipy.stats.t.ppf(0.95, 38) * np.sqrt(f.chi2 / 38 * (1 / 40 + at**2 / np.sum(X**2)))
+    assert_allclose(f.band(at, level=0.9), [f.predict(at) - half, f.predict(at) + half])
+    jitted = jax.jit(lambda y: fit(line, X, y, [0, 0]).band(at, level=0.9))(Y)
+    assert_allclose(jitted, f.band(at, level=0.9), rtol=1e-4)
+
+
+def test_report_rounds_to_the_error_and_keeps_names_as_text():
+    f = fit(lambda p, x: p["<b>"], [0, 1], [1.2345, 1.2545], {"<b>": 0})
+    assert repr(f).splitlines()[-1].split()[0::2] == ["<b>", "±"]
+    assert repr(f).endswith("± 0.010")
+    assert "&lt;b&gt;" in f._repr_html_()
+    assert "<b>" not in f._repr_html_()

@@ -1,0 +1,218 @@
+"""Inputs of the kinds that break other minimisers."""
+
+import _thread
+import warnings
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+import scipy.optimize
+from numpy.testing import assert_allclose
+from problems import rosenbrock, wavy
+
+import jaxgd
+from jaxgd import GD, ConvergenceWarning, Status
+
+SEARCHING = ["gd", "bfgs", "lbfgs", "newton"]
+
+
+@pytest.mark.parametrize(
+    ("rate", "momentum", "nesterov"),
+    [(0.05, 0, False), (0.02, 0.7, False), (0.02, 0.7, True), (lambda k: 0.05 / (1 + k), 0, False)],
+)
+def test_fixed_rate_matches_a_numpy_loop(rate, momentum, nesterov):
+    x, velocity, path = -1.3, 0.0, [-1.3]
+    for k in range(100):
+        grad = np.cos(x) + 10 / 3 * np.cos(10 * x / 3)
+        velocity = grad + momentum * velocity
+        x -= (rate(k) if callable(rate) else rate) * (grad + momentum * velocity if nesterov else velocity)
+        path.append(x)
+    r = jaxgd.minimize(wavy, -1.3, method=GD(rate, momentum, nesterov), tol=0, max_steps=100, history=True)
+    assert_allclose(r.history.x, path, rtol=1e-7 if callable(rate) else 1e-13)
+
+
+def test_value_of_zero_at_the_start_is_not_convergence():
+    assert_allclose(jaxgd.minimize(lambda y: y @ y - 2, [1, 1]).x, 0, atol=1e-9)
+
+
+@pytest.mark.parametrize("method", [None, GD(0.1)])
+def test_nan_everywhere_fails(method):
+    with pytest.warns(ConvergenceWarning, match="NaN"):
+        assert jaxgd.minimize(lambda x: x * jnp.nan, 1.0, method=method).status == Status.NON_FINITE
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_small_step_is_not_success(dtype):
+    with pytest.warns(ConvergenceWarning, match="crawl"):
+        r = jaxgd.minimize(lambda x: (x - 1) ** 2, 0.0, method=optax.sgd(1e-9), dtype=dtype)
+    assert not r.success
+
+
+def test_fixed_rate_failures_get_their_own_advice():
+    assert "oscillate" in jaxgd.minimize(lambda x: x**2, 1.0, method=GD(1.0), max_steps=50).message
+    with pytest.warns(ConvergenceWarning, match="Diverged"):
+        r = jaxgd.minimize(lambda x: x**2, 1.0, method=GD(2.0))
+    assert np.isfinite([r.x, r.fun]).all()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("method", SEARCHING)
+def test_scale_of_the_objective_does_not_matter(method, dtype):
+    for c in (1e-12, 1e-6, 1.0, 1e6, 1e12):
+        r = jaxgd.minimize(lambda x, c: c * jnp.sum((x - 1) ** 2), [0, 0], (c,), method=method, dtype=dtype)
+        assert r.success
+        assert_allclose(r.x, 1, atol=1e-5)
+        r = jaxgd.minimize(lambda x, c: c * rosenbrock(x), [-1.2, 1], (c,), method=method, dtype=dtype)
+        assert r.success
+        assert_allclose(r.x, 1, atol=5e-3 if dtype == "float32" else 1e-7)
+
+
+@pytest.mark.parametrize("method", SEARCHING)
+@pytest.mark.parametrize("fun", [lambda x: -x, lambda x: -jnp.log(1 + x**2)])
+def test_no_minimum_is_not_success(fun, method):
+    with pytest.warns(ConvergenceWarning):
+        assert not jaxgd.minimize(fun, 1.0, method=method).success
+
+
+@pytest.mark.parametrize("method", SEARCHING)
+def test_backs_off_from_nan(method):
+    rng = np.random.default_rng(0)
+    a = rng.normal(size=(1000, 3)) * [1, 10, 30]
+    labels = rng.random(1000) < scipy.special.expit(a @ [1, -0.1, 0.02])
+
+    def naive(w):
+        p = 1 / (1 + jnp.exp(-a @ w))
+        return -jnp.sum(labels * jnp.log(p) + ~labels * jnp.log(1 - p))
+
+    root = scipy.optimize.root(lambda w: a.T @ (scipy.special.expit(a @ w) - labels), np.zeros(3))
+    r = jaxgd.minimize(naive, np.zeros(3), method=method)
+    assert r.success
+    assert_allclose(r.x, root.x, atol=1e-5)
+
+
+@pytest.mark.parametrize(("method", "n"), [(None, 2), ("newton", 2), ("newton", 300)])
+def test_leaves_a_saddle(method, n):
+    r = jaxgd.minimize(lambda x: x[1:] @ x[1:] + (x[0] ** 2 - 1) ** 2, np.zeros(n), method=method)
+    assert r.success
+    assert r.fun < 1e-12
+
+
+def test_finds_a_flat_valley_behind_a_steep_one():
+    rotation = np.linalg.qr(np.random.default_rng(0).normal(size=(4, 4)))[0]
+    r = jaxgd.minimize(lambda x: 5 + np.logspace(-2, 10, 4) @ (rotation @ (x - 3)) ** 2, np.zeros(4))
+    assert r.success
+    assert_allclose(r.x, 3, atol=1e-4)
+
+
+@pytest.mark.parametrize("method", [None, "newton"])
+def test_many_variables(method):
+    r = jaxgd.minimize(rosenbrock, np.full(300, 1.3), method=method)
+    assert r.success
+    assert r.method == ("Newton" if method else "L-BFGS")
+    assert_allclose(r.x, 1, atol=1e-7)
+
+
+def test_wrong_gradient_stalls():
+    with pytest.warns(ConvergenceWarning, match="Stalled"):
+        jaxgd.minimize(lambda x: jax.lax.stop_gradient(2 * x**2) - x**2, 1.0)
+
+
+def test_objective_with_only_a_first_derivative():
+    @jax.custom_vjp
+    def fun(x):
+        return jax.pure_callback(scipy.optimize.rosen, jax.ShapeDtypeStruct((), x.dtype), x)
+
+    def backward(x, cotangent):
+        return (cotangent * jax.pure_callback(scipy.optimize.rosen_der, x, x),)
+
+    fun.defvjp(lambda x: (fun(x), x), backward)
+    assert_allclose(jaxgd.minimize(fun, jnp.array([-1.2, 1])).x, 1, atol=1e-3)
+
+
+def test_objective_with_a_while_loop():
+    def fun(x):
+        doubled = jax.lax.while_loop(lambda c: c[0] < 3, lambda c: (c[0] + 1, 2 * c[1]), (0, x))[1]
+        return (doubled - 4) ** 2
+
+    assert_allclose(jaxgd.minimize(fun, 3.0).x, 0.5)
+
+
+@pytest.mark.parametrize("method", SEARCHING)
+def test_bound_cases(method):
+    r = jaxgd.minimize(lambda p: -p[0], [1, 0], bounds=(-1, 1), method=method)
+    assert r.success
+    assert r.x.tolist() == [1, 0]
+    r = jaxgd.minimize(lambda x: x - jnp.log(x), 10.0, bounds=(1e-3, 10), method=method)
+    assert_allclose(r.x, 1, rtol=1e-7)
+    r = jaxgd.minimize(jnp.sqrt, 0.5, bounds=(0, 1), method=method)
+    assert (r.x, r.success) == (0, True)
+
+
+@pytest.mark.parametrize("method", SEARCHING)
+def test_random_bounded_quadratics_match_scipy(method):
+    rng = np.random.default_rng(1)
+    for _ in range(20):
+        a, b = rng.normal(size=(15, 12)) * rng.uniform(0.3, 3, 12), rng.normal(size=15) * 3
+        r = jaxgd.minimize(lambda x, a, b: jnp.sum((a @ x - b) ** 2), np.zeros(12), (a, b), bounds=(-0.5, 1), method=method)
+        assert r.success
+        assert_allclose(r.x, scipy.optimize.lsq_linear(a, b, (-0.5, 1), "bvls").x, atol=2e-5)
+
+
+@pytest.mark.parametrize(
+    "bounds",
+    [
+        [(-5, 5), (-5, 5)],
+        ([-5, -5], [5, 5]),
+        [(None, 5), (-5, None)],
+        scipy.optimize.Bounds(-5, 5),
+        (np.array([-5, -5]), np.array([5, 6])),
+    ],
+)
+def test_spellings_of_bounds(bounds):
+    assert jaxgd.minimize(lambda x: x[1] - x[0], [0, 0], bounds=bounds).x.tolist() == [5, -5]
+
+
+def test_trees_keep_what_is_not_a_parameter():
+    start = {"top": 100, "v": [0, 0], "held": 7, "index": np.array([1, 0]), "f": jnp.square}
+
+    def fun(p):
+        return p["f"](p["top"] - p["held"]) + jnp.sum((p["v"][p["index"]] - jnp.array([1, 2])) ** 2)
+
+    r = jaxgd.minimize(fun, start, bounds=(None, {"v": [1.5, None]}), fixed=["held"])
+    assert_allclose([r.x["top"], r.x["held"], *r.x["v"]], [7, 7, 1.5, 1], atol=1e-8)
+    assert r.x["f"] is jnp.square
+    assert r.x["index"].tolist() == [1, 0]
+
+
+def test_callback_sees_each_step_and_can_stop():
+    seen = []
+    with pytest.warns(ConvergenceWarning, match="Stopped"):
+        r = jaxgd.minimize(rosenbrock, [-1.2, 1], callback=lambda r: seen.append(r) or r.nit == 5)
+    assert [s.nit for s in seen] == [1, 2, 3, 4, 5]
+    assert (r.status, r.fun) == (Status.STOPPED, seen[-1].fun)
+
+
+def test_progress_shows_a_bar_and_changes_nothing(capsys):
+    r = jaxgd.minimize(rosenbrock, [-1.2, 1], progress=True)
+    assert "step" in capsys.readouterr().err
+    assert_allclose(r.x, jaxgd.minimize(rosenbrock, [-1.2, 1]).x)
+
+
+def test_ctrl_c_keeps_the_work():
+    def interrupt(r):
+        if r.nit == 3:
+            _thread.interrupt_main()
+
+    with pytest.warns(ConvergenceWarning, match="Ctrl-C"):
+        r = jaxgd.minimize(rosenbrock, [-1.2, 1], method=GD(1e-4), max_steps=10**9, callback=interrupt)
+    assert r.nit == 3
+    assert r.fun < 24.2
+
+
+def test_own_max_steps_does_not_warn():
+    with warnings.catch_warnings(action="error"):
+        r = jaxgd.minimize(rosenbrock, [-1.2, 1], max_steps=2)
+    assert (r.status, r.nit) == (Status.MAX_STEPS, 2)
+    assert "max_steps" in repr(r)

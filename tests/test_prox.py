@@ -1,0 +1,56 @@
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+import scipy.optimize
+from numpy.testing import assert_allclose
+from sklearn.linear_model import ElasticNet
+
+import jaxgd
+from jaxgd import prox
+
+RNG = np.random.default_rng(0)
+A = RNG.normal(size=(60, 12)) + 0.5 * RNG.normal(size=(60, 1))
+B = A[:, :3] @ [2, -1, 0.5] + 0.3 * RNG.normal(size=60) + 4
+
+
+def squares(w):
+    return jnp.mean((A @ w - B) ** 2) / 2
+
+
+@pytest.mark.parametrize("method", [None, jaxgd.GD(0.1), jaxgd.GD(0.05, momentum=0.5)])
+@pytest.mark.parametrize("ratio", [1.0, 0.6])
+def test_matches_scikit_learn_with_exact_zeros(ratio, method):
+    truth = ElasticNet(0.2, l1_ratio=ratio, tol=1e-14, max_iter=10**5).fit(A, B)
+    r = jaxgd.minimize(
+        lambda p: jnp.mean((A @ p["w"] + p["b"] - B) ** 2) / 2,
+        {"w": np.zeros(12), "b": 0},
+        prox=prox.elastic_net({"w": 0.2 * ratio}, {"w": 0.2 * (1 - ratio)}),
+        method=method,
+    )
+    assert r.success
+    assert_allclose([*r.x["w"], r.x["b"]], [*truth.coef_, truth.intercept_], atol=1e-6)
+    assert np.array_equal(r.x["w"] == 0, truth.coef_ == 0)
+    assert np.any(truth.coef_ == 0)
+
+
+@pytest.mark.parametrize("scale", [1e-12, 1.0, 1e12])
+def test_fun_includes_the_penalty_at_any_scale(scale):
+    r = jaxgd.minimize(lambda x: scale * (x - 3) ** 2 / 2, 0.0, prox=prox.l1(scale), bounds=(None, 1.5))
+    assert r.success
+    assert_allclose([r.x, r.fun / scale], [1.5, 1.5**2 / 2 + 1.5])
+
+
+def test_group_lasso_meets_its_optimality_conditions():
+    r = jaxgd.minimize(squares, np.zeros(12), prox=prox.group_lasso(1.2, np.arange(12) // 3))
+    norms = np.linalg.norm(r.x.reshape(4, 3), axis=1)
+    assert 0 < np.sum(norms == 0) < 4
+    for x, grad, norm in zip(r.x.reshape(4, 3), r.grad.reshape(4, 3), norms):
+        assert np.linalg.norm(grad) <= 1.2 if norm == 0 else np.allclose(grad, -1.2 * x / norm, atol=1e-6)
+
+
+@pytest.mark.parametrize("method", [None, optax.sgd(0.1)])
+def test_projection_matches_nnls(method):
+    positive = prox.projection(optax.projections.projection_non_negative)
+    r = jaxgd.minimize(squares, -np.ones(12), prox=positive, method=method)
+    assert_allclose(r.x, scipy.optimize.nnls(A, B)[0], atol=1e-6)
