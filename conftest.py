@@ -1,10 +1,12 @@
 """Settings for the tests and for the examples in docstrings."""
 
 import os
+import signal
 
 import jax
 import matplotlib
 import pytest
+from matplotlib import pyplot
 
 matplotlib.use("Agg")
 
@@ -14,7 +16,15 @@ def leaves_no_trace():
     """No call may change a global JAX setting."""
     yield
     assert not jax.config.jax_enable_x64
-    matplotlib.pyplot.close("all") if hasattr(matplotlib, "pyplot") else None
+    pyplot.close("all")
+
+
+@pytest.fixture
+def keyboard():
+    """A process that a shell started in the background ignores Ctrl-C, unlike a user's."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, previous)
 
 
 @pytest.fixture

@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -47,6 +48,11 @@ class Limits:
         fixed = layout.flatten(self.fixed) != 0
         sides = (jnp.where(fixed, start, layout.flatten(s)) for s in (self.lower, self.upper))
         return Box(*sides)
+
+    def count_free(self, layout: Layout) -> int:
+        """On the host, so the limits must not be traced."""
+        leaves = zip(*jax.tree.map(np.asarray, (self.lower, self.upper, self.fixed)), layout.sizes)
+        return sum(round(size * np.mean((low < high) & ~fixed)) for low, high, fixed, size in leaves)
 
 
 def read_limits(bounds: Any, fixed: Any, start: Parameters, pairs: bool) -> Limits | None:

@@ -61,6 +61,8 @@ class Trainer:
     patience: Any
     batch_size: int = static()
     key_impl: Any = static()
+    by_row: Any = static(default=None)
+    """The sharding of a batch, if the devices share the work of each step."""
 
     @jax.jit
     def outcome(self, state: State) -> tuple[list[Array], list[Array], Array, Array]:
@@ -99,6 +101,8 @@ def _epoch(trainer: Trainer, state: State) -> tuple[State, Record]:
     start = state.leaves, state.model_state, state.optimizer
 
     def plain(step: Traced, carry: Any, batch: list[Array], key: Array) -> tuple[Any, Any]:
+        if trainer.by_row and len(batch[0]) % trainer.by_row.num_devices == 0:
+            batch = lax.with_sharding_constraint(batch, trainer.by_row)
         *moved, value, aux = step(*carry, batch, key)
         return tuple(moved), (value, aux)
 

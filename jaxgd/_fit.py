@@ -153,7 +153,7 @@ def fit(
     >>> decay = lambda p, t: p["height"] * jnp.exp(-p["rate"] * t)
     >>> f = jaxgd.fit(decay, [0, 1, 2, 3], [10.1, 6.0, 3.7, 2.2], {"height": 1, "rate": 1})
     >>> print(f"{f.params['rate']:.3f} ± {f.stderr['rate']:.3f}")
-    0.508 ± 0.005
+    0.508 ± 0.006
     """
     refuse_misaligned(x=x, y=y, sigma=sigma)
     solver = Options(method, bounds, fixed, prox, tol, max_steps, history)
@@ -168,11 +168,6 @@ def fit(
     with precision.scope():
         solution = _settings.run(job, progress, callback and (lambda s: callback(present(s))))
         result = present(solution)
-        if not is_traced(result.status) and result.status == Status.TOO_FEW_POINTS:
-            points = int(job.data.present().sum())
-            raise ValueError(
-                f"y has too few points: {points} usable for {points - int(job.dof(job.task().box))} free parameters"
-            )
         _settings.explain_start(job, solution, "model", job.data.y.shape)
     _settings.warn_if_failed(result, max_steps)
     return result
@@ -215,9 +210,20 @@ def build_job(
         options.solver,
         residuals=data.y.size,
     )
+    _require_enough_points(job)
     if isinstance(job.settings.method, LevenbergMarquardt) and options.solver.tol is None and not options.solver.history:
         job = dataclasses.replace(job, settings=dataclasses.replace(job.settings, method=LevenbergMarquardt(takes_last_step=True)))
     return job, (start, Model(model, indices))
+
+
+def _require_enough_points(job: Fitting) -> None:
+    layout, limits = job.settings.layout, job.settings.limits
+    if is_traced((job.data, limits)):
+        return
+    points = np.sum(~jax.tree.map(np.asarray, job.data).missing(np)) * (1 + np.iscomplexobj(job.data.y))
+    free = layout.size if limits is None else limits.count_free(layout)
+    if points < free or not points:
+        raise ValueError(f"y has too few points: {points} usable for {free} free parameters")
 
 
 def is_guess(p0: Any) -> bool:

@@ -96,7 +96,7 @@ def _judge(task: Task, outcome: Outcome, proposal: Proposal, slope: Array, nit: 
         converged = proposal.nearness.settled | (proposal.nearness.close & ending)
     else:
         converged = (slope <= tol) & ((tol > 0) | out_of_steps) & proposal.may_be_minimum
-    far = jnp.finfo(now.x.dtype).max ** 0.5 * jnp.maximum(length(task.start), 1)
+    far = jnp.finfo(now.x.dtype).max ** 0.45 * jnp.maximum(length(task.start), 1)
     blew_up = (trial.value == -jnp.inf) | (~outcome.step.finite & (now.value > scales.first_value))
 
     status = jnp.int32(Status.RUNNING)

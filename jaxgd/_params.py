@@ -72,7 +72,7 @@ class Parameters:
         if is_data(start):
             self.tree = precision.cast(as_array(start, name))
         else:
-            self.tree = _with_float_numbers(start, name, precision)
+            self.tree = with_float_numbers(start, name, precision)
         leaves, self.join = split(self.tree, is_parameter)
         self.leaves = [precision.cast(as_array(leaf, name)) for leaf in leaves]
         self.layout = Layout.of(self.leaves)
@@ -99,7 +99,7 @@ def is_parameter(leaf: Any) -> bool:
     return is_array(leaf) and is_inexact(leaf)
 
 
-def _with_float_numbers(node: Any, name: str, precision: Precision) -> PyTree:
+def with_float_numbers(node: Any, name: str, precision: Precision) -> PyTree:
     """Make arrays of the numbers in containers that the user wrote, but not in model classes."""
     if is_array(node) and not isinstance(node, np.generic):
         return node
@@ -111,7 +111,7 @@ def _with_float_numbers(node: Any, name: str, precision: Precision) -> PyTree:
         return precision.cast(array if is_typed else array.tolist())
     if isinstance(node, dict | list | tuple):
         return jax.tree.map(
-            lambda child: _with_float_numbers(child, name, precision),
+            lambda child: with_float_numbers(child, name, precision),
             node,
             is_leaf=lambda child: child is not node,
         )

@@ -67,9 +67,9 @@ def choose(main: PyTree, other: PyTree = (), dtype: Any = None, traced: bool = F
     floats = [jnp.finfo(a.dtype).dtype for a in arrays if jnp.issubdtype(a.dtype, jnp.inexact)]
     if not traced and (not arrays or any(map(_needs_float64, arrays))):
         return Precision(np.dtype(np.float64), to_numpy=True, uniform=True)
-    widest = np.dtype(jnp.result_type(*floats, np.float32) if floats else jnp.result_type(float))
-    if not traced and np.float64 in floats:
-        widest = np.dtype(np.float64)
+    widest = np.dtype(np.float64 if np.float64 in floats or not floats else np.float32)
+    if traced or not floats:
+        widest = jax.dtypes.canonicalize_dtype(widest)
     return Precision(widest, to_numpy=False, uniform=False)
 
 

@@ -64,7 +64,7 @@ def sobol_points(lower: PyTree, upper: PyTree, count: int, key: Any) -> PyTree:
     unit = _sobol(count, int(edges[-1]))
     if key is not None:
         shift = jax.random.uniform(as_key(key), unit.shape[1:])
-        unit = (unit + (shift if is_traced(shift) else np.asarray(shift))) % 1
+        unit = (unit.copy() + (shift if is_traced(shift) else np.asarray(shift))) % 1
     return structure.unflatten(
         (low + (high - low) * unit[:, end - low.size : end].reshape(count, *low.shape)).astype(low.dtype)
         for low, high, end in zip(lows, highs, edges)

@@ -115,7 +115,7 @@ def as_history(solution: Solution, join: Callable[..., PyTree]) -> History | Non
     history = solution.history
     if history is None:
         return None
-    if not is_traced(solution.nit) and not np.ndim(solution.nit):
+    if not is_traced((history, solution.nit)) and not np.ndim(solution.nit):
         history = jax.tree.map(lambda entries: _head(entries, int(solution.nit) + 1), history)
     return History(join(history.x), history.fun, history.grad_norm)
 

@@ -111,7 +111,8 @@ def _globals(code: types.CodeType) -> tuple[tuple[str, str | None], ...]:
     """The globals that some code loads, each with the attribute that it then reads, if any."""
     found: list[tuple[str, str | None]] = []
     for this, following in itertools.pairwise(dis.get_instructions(code)):
-        if this.opname == "IMPORT_NAME":
+        # A callback would go on using the very objects that the first trace saw.
+        if this.opname == "IMPORT_NAME" or "callback" in str(this.argval):
             raise _Opaque
         if this.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
             reads_attribute = following.opname in ("LOAD_ATTR", "LOAD_METHOD")

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
+from jax.sharding import NamedSharding, PartitionSpec
 from jax.tree_util import PyTreeDef
 
 from . import _engine, _implicit, _kernel
@@ -22,6 +23,7 @@ from ._jaxpr import is_inexact
 from ._limits import require_history_memory
 from ._loop import Solution
 from ._task import Job
+from ._trace import Traced
 
 solve_p = Primitive("jaxgd_solve")
 solve_p.multiple_results = True
@@ -48,11 +50,17 @@ def _compiled(*leaves: Array, structure: PyTreeDef, axes: tuple[Axis, ...]) -> S
     return solve_p.bind(*leaves, structure=structure, axes=axes)
 
 
-def _abstract(*avals: Any, structure: PyTreeDef, axes: tuple[Axis, ...]) -> list[Any]:
+def _abstract(*avals: Any, structure: PyTreeDef, axes: tuple[Axis, ...]) -> tuple[list[Any], set[Any]]:
     shapes, batch = _shapes(structure, avals, axes), tuple(axis.size for axis in axes)
     history = sum(s.size * s.dtype.itemsize for s in jax.tree.leaves(shapes.history))
     require_history_memory(math.prod(batch) * history)
-    return [jax.core.ShapedArray(batch + s.shape, s.dtype) for s in jax.tree.leaves(shapes)]
+    return [jax.core.ShapedArray(batch + s.shape, s.dtype) for s in jax.tree.leaves(shapes)], _effects(structure)
+
+
+def _effects(structure: PyTreeDef) -> set[Any]:
+    """Those of the job's traced functions, such as a `jax.debug.print` in the objective."""
+    nodes = jax.tree.leaves(structure.unflatten([0] * structure.num_leaves), lambda a: isinstance(a, Traced))
+    return {effect for node in nodes if isinstance(node, Traced) for effect in node.program.jaxpr.effects}
 
 
 def _lowering(on_cpu: bool) -> Any:
@@ -65,11 +73,34 @@ def _lowering(on_cpu: bool) -> Any:
 def _add_axis(
     leaves: Sequence[Array], dims: Sequence[int | None], *, structure: PyTreeDef, axes: tuple[Axis, ...]
 ) -> tuple[Sequence[Array], list[int]]:
-    size = next(a.shape[d] for a, d in zip(leaves, dims) if d is not None)
     moved = [a if d is None else jnp.moveaxis(a, d, 0) for a, d in zip(leaves, dims)]
-    outer = Axis(size, tuple(d is not None for d in dims))
-    outputs = solve_p.bind(*moved, structure=structure, axes=(outer, *axes))
+    mapped = tuple(d is not None for d in dims)
+
+    rows = max((jax.typeof(a) for a, m in zip(moved, mapped) if m), key=lambda a: a.sharding.mesh.size)
+    mesh = rows.sharding.mesh
+    names = rows.sharding.spec[0] if mesh.explicit_axes else mesh.axis_names
+    if names and not mesh.manual_axes and (mesh.explicit_axes or rows.shape[0] % mesh.size == 0):
+        outputs = _on_each_device(moved, mapped, structure, axes, NamedSharding(mesh, PartitionSpec(names)))
+    else:
+        outputs = _bind_mapped(moved, mapped, structure, axes)
     return outputs, [0] * len(outputs)
+
+
+def _bind_mapped(leaves: list[Array], mapped: tuple[bool, ...], structure: PyTreeDef, axes: tuple[Axis, ...]) -> Sequence[Array]:
+    outer = Axis(len(leaves[mapped.index(True)]), mapped)
+    return solve_p.bind(*leaves, structure=structure, axes=(outer, *axes))
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2, 3, 4))
+def _on_each_device(
+    leaves: list[Array], mapped: tuple[bool, ...], structure: PyTreeDef, axes: tuple[Axis, ...], rows: NamedSharding
+) -> Sequence[Array]:
+    """Give each device its own rows of a sharded batch. Left to itself, XLA would gather them."""
+    specs = [rows.spec if m else PartitionSpec() for m in mapped]
+    if rows.mesh.explicit_axes:
+        leaves = [jax.reshard(a, rows.update(spec=spec)) for a, spec in zip(leaves, specs)]
+    local = functools.partial(_bind_mapped, mapped=mapped, structure=structure, axes=axes)
+    return jax.shard_map(local, mesh=rows.mesh, in_specs=(specs,), out_specs=rows.spec, check_vma=False)(leaves)
 
 
 def _jvp(
@@ -96,7 +127,7 @@ def _tangents(
 
 
 solve_p.def_impl(_compiled)
-solve_p.def_abstract_eval(_abstract)
+solve_p.def_effectful_abstract_eval(_abstract)
 mlir.register_lowering(solve_p, _lowering(on_cpu=False))
 mlir.register_lowering(solve_p, _lowering(on_cpu=True), platform="cpu")
 batching.primitive_batchers[solve_p] = _add_axis

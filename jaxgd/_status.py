@@ -61,6 +61,9 @@ _MESSAGES = {
 
 def describe(status: Any, oscillation: Any = np.nan) -> str:
     """Say what happened to one run and what to try, or count the statuses of a batch."""
+    if not getattr(status, "is_fully_addressable", True):
+        local = {shard.index[0].start: np.ravel(shard.data) for shard in status.addressable_shards}
+        return f"{describe(np.concatenate(list(local.values())))} in this process"
     if np.ndim(status):
         counts = np.bincount(np.ravel(status), minlength=len(Status))
         return ", ".join(f"{counts[s]:,} {s.name.lower()}" for s in Status if counts[s])

@@ -7,6 +7,7 @@ from jax import Array, lax
 
 from ._linalg import dot, every, length
 from ._objective import Point
+from ._task import Task
 
 
 class Scales(NamedTuple):
@@ -40,6 +41,23 @@ def noise_over(step: Array, value: Array, scales: Scales, eps: float) -> Array:
     return noise(value, eps) + is_tiny * noise(scales.first_value, eps)
 
 
+def confirmed(near: Nearness, task: Task, point: Point, scales: Scales) -> Nearness:
+    """A check for models that may have missed a direction: the ground must have flattened.
+
+    The slope here has to be tiny beside the mean slope on the way, unless there was no way.
+    """
+    if task.settings.prox:  # there the gradient does not vanish
+        return near
+
+    def check() -> Nearness:
+        way = jnp.abs(point.x - task.start)
+        drop = jnp.abs(scales.first_value - point.value)
+        is_flat = dot(way, jnp.abs(task.free(point, point.grad))) <= task.eps**0.25 * drop + noise(point.value, task.eps)
+        return near.provided(is_flat | (length(way) <= task.eps**0.4 * scales.reach))
+
+    return lax.cond(near.close, check, lambda: near)
+
+
 def nearness(point: Point, step: Array, gain: Array, scales: Scales, eps: float) -> Nearness:
     """Judge the `step` to the minimum of an undamped model, and the `gain` that it predicts."""
     x, size, drop = jnp.abs(point.x), jnp.abs(point.value), scales.first_value - point.value
@@ -54,10 +72,13 @@ def nearness(point: Point, step: Array, gain: Array, scales: Scales, eps: float)
             # ... and where x is 0 too, only the way that we came gives a scale.
             | ((gain <= eps**3 * drop) & (distance <= eps * scales.reach))
         )
+        is_short = distance <= eps**0.45 * scales.reach
         close = (
-            (gain <= eps**0.7 * size + 8 * eps * sensitivity)
+            (gain <= eps**0.7 * size)
+            # The gain is no more than rounding x would change.
+            | ((gain <= 8 * eps * sensitivity) & ((gain <= eps * drop) | is_short))
             | every(jnp.abs(step) <= eps**0.45 * x)
-            | ((gain <= eps * drop) & (distance <= eps**0.45 * scales.reach))
+            | ((gain <= eps * drop) & is_short)
         )
         return Nearness(settled, settled | close)
 

@@ -44,16 +44,16 @@ def particle_swarm(
     Each particle remembers its best point p. In each step it tries p + F·(q − p) + F·(a − b) in
     some of its coordinates, where q is a leader's best point and a and b are those of other
     particles, and it keeps the F and the share of coordinates that worked. NaN counts as worse
-    than any value. `polish` then runs `minimize` from the best point, if `fun` has a gradient.
+    than any value. `polish` then runs `minimize` from each particle, if `fun` has a gradient.
 
     The result has converged if the polish did, or if the best value had stopped falling. That
     shows a local minimum; no search can prove a global one.
 
     Args:
         bounds: Finite bounds with the shape of x, spelled as for `minimize`.
-        particles: By default 30 + 5n for n variables.
+        particles: By default 10 + 6n for n variables, up to 190.
         key: A random key or a seed. None is seed 0.
-        max_steps: Steps of the swarm, by default 200 + 100n.
+        max_steps: Steps of the swarm, by default 100 + 90n, up to 4,600.
         history: Whether to keep the best point of each step.
 
     >>> import jax.numpy as jnp, jaxgd
@@ -65,7 +65,7 @@ def particle_swarm(
     def build(precision: Precision) -> tuple[tuple[Minimisation, Array], tuple[Parameters, bool]]:
         region = read_region(bounds, precision)
         start = Parameters(region[0], "bounds", precision)
-        job = build_job(fun, start, args, Options(bounds=region, max_steps=1000), precision, has_aux)
+        job = build_job(fun, start, args, Options(bounds=region, max_steps=200), precision, has_aux)
         smooth = polish and _has_gradient(job)
         if not smooth:
             job = build_job(lambda x, *args: fun(lax.stop_gradient(x), *args), start, args, Options("gd", region, max_steps=0), precision, has_aux)
@@ -73,8 +73,8 @@ def particle_swarm(
 
     precision, (job, seed), (start, smooth) = _precision.prepare(build, raw_bounds(bounds), args, dtype)
     n, itemsize = start.layout.size, start.layout.dtype.itemsize
-    count = 30 + 5 * min(n, 34) if particles is None else whole_number(particles, "particles", 4)
-    steps = 200 + 100 * min(n, 48) if max_steps is None else whole_number(max_steps, "max_steps", 1)
+    count = 10 + 6 * min(n, 30) if particles is None else whole_number(particles, "particles", 4)
+    steps = 100 + 90 * min(n, 50) if max_steps is None else whole_number(max_steps, "max_steps", 1)
     require_memory(8 * count * n * itemsize, f"particles={count:,}", "Use fewer.")
     require_history_memory(history * steps * n * itemsize)
     with precision.scope():
@@ -102,12 +102,17 @@ def _has_gradient(job: Minimisation) -> bool:
     return _can_differentiate(structure, tuple(map(shape_of, leaves)))
 
 
-@functools.partial(jax.jit, static_argnames=("count", "smooth", "entries"))
+@functools.partial(jax.jit, static_argnames=("count", "smooth", "entries"), compiler_options=_kernel.COMPILER_OPTIONS)
 def _search(job: Minimisation, key: Array, steps: Array, count: int, smooth: bool, entries: int) -> Solution:
     layout, task = job.settings.layout, lax.stop_gradient(job).task()
-    flight = fly(task, key, steps, count, entries)
-    polished = solve_from(job, layout.unflatten(flight.x))
-    converged = (polished.success & smooth) | flight.settled
+    points, flight = fly(task, key, steps, count, entries)
+    # Every particle is polished: the best point so far need not lie in the deepest basin.
+    runs = jax.vmap(lambda x: solve_from(job, layout.unflatten(x)))(points if smooth else points[:1])
+    values = jnp.where(jnp.isfinite(runs.fun) & (runs.status != Status.DIVERGED), runs.fun, jnp.inf)
+    is_level = values - jnp.min(values) <= task.eps**0.7 * jnp.abs(values)
+    polished = _kernel.take(runs, jnp.argmin(jnp.where(runs.success & is_level, -jnp.inf, values)))
+    settled = jnp.isfinite(flight.best_value) & (flight.last_gain < 0.8 * steps)
+    converged = (polished.success & smooth) | settled
     status = jnp.where(converged, Status.CONVERGED, jnp.where(jnp.isfinite(polished.fun), Status.MAX_STEPS, Status.NON_FINITE))
     history = None
     if flight.history is not None:
@@ -118,6 +123,6 @@ def _search(job: Minimisation, key: Array, steps: Array, count: int, smooth: boo
         success=converged,
         status=status.astype(jnp.int32),
         nit=jnp.asarray(steps, jnp.int32),
-        nfev=(polished.nfev + count * (steps + 1)).astype(jnp.int32),
+        nfev=(jnp.sum(runs.nfev) + count * (steps + 1)).astype(jnp.int32),
         history=history,
     )

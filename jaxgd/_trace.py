@@ -128,11 +128,10 @@ def _has_stale_constant(closed: ClosedJaxpr, fun: Callable[..., PyTree], shapes:
     """
 
     def orphans(traced: ClosedJaxpr) -> set[int]:
-        nested = [eqn.params.get("jaxpr") for eqn in _jaxpr.equations(traced.jaxpr)]
         return {
             id(value)
-            for holder in [traced, *nested]
-            for value in getattr(holder, "consts", ())
+            for holder in [traced, *_called(traced.jaxpr)]
+            for value in holder.consts
             if isinstance(value, np.ndarray)
             and value.dtype.name in ("float32", "int32", "uint32", "complex64")
             and sys.getrefcount(value.base) <= 2
@@ -164,8 +163,21 @@ def _hoist(closed: ClosedJaxpr) -> tuple[Jaxpr, list[Any]]:
     jaxpr = closed.jaxpr.replace(
         constvars=[], invars=inputs + closed.jaxpr.invars, outvars=outvars, eqns=eqns
     )
-    # While JAX's own wrapper of an array lives, the user's next `jit` would get it in this dtype.
-    return jaxpr, [np.asarray(c).view() if isinstance(c, np.ndarray) else c for c in constants]
+    if jax.enable_x64.value:
+        for inner in _called(jaxpr):
+            inner.consts[:] = map(_detached, inner.consts)
+    return jaxpr, list(map(_detached, constants))
+
+
+def _detached(value: Any) -> Any:
+    """While JAX's wrapper of an array lives, the user's next `jit` would get it in this dtype."""
+    is_wrapper = isinstance(value, np.ndarray) and type(value) is not np.ndarray
+    return np.asarray(value).view() if is_wrapper else value
+
+
+def _called(jaxpr: Jaxpr) -> list[ClosedJaxpr]:
+    """The jitted functions inside a program, which hold their own constants."""
+    return [eqn.params["jaxpr"] for eqn in _jaxpr.equations(jaxpr) if eqn.primitive.name == "jit"]
 
 
 def _rules_fingerprint(jaxpr: Jaxpr) -> Hashable:

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array
+from jax.sharding import Mesh, NamedSharding
 
 from . import _precision
 from ._arguments import explained
@@ -21,7 +22,7 @@ from ._data import as_arrays, refuse_gaps, refuse_misaligned
 from ._epochs import Record, State, Trainer, run_epochs, validation_batch
 from ._minimize import as_scalar
 from ._optimizer import Optimizer, is_transformation
-from ._params import Parameters
+from ._params import Parameters, with_float_numbers
 from ._precision import Precision
 from ._progress import bar, deferred_interrupt
 from ._pytree import PyTree, is_array, is_traced, record, split
@@ -141,12 +142,12 @@ def train(
         raise TypeError(f"optimizer must be an optax transformation such as optax.adam(1e-3), not {optimizer!r}")
     if resume is not None and model_state is None:
         model_state = resume.model_state
-    state_leaves, join_state = split(model_state)
 
-    def build(precision: Precision) -> tuple[tuple[Trainer, State], Parameters]:
+    def build(precision: Precision) -> tuple[tuple[Trainer, State], Any]:
         start = Parameters(params, "params", precision)
         start.require_finite()
         rule, masks = Optimizer(optimizer, start, "optimizer"), read_fixed(fixed, start.tree)
+        state_leaves, join_state = split(with_float_numbers(model_state, "model_state", precision))
         rows, join_rows = _read_rows(data, "data", precision)
 
         def evaluator(fun: Callable[..., Any], name: str, join: Callable[..., PyTree]) -> Callable[..., Any]:
@@ -185,16 +186,17 @@ def train(
         answer = trace(rule.answer, start.leaves, init.outputs)
         trainer = Trainer(rows, steps, held_out, checks, answer, patience, batch_size, impl)
         if resume is not None:
-            return (trainer, _resumed(resume.state, dataclasses.replace(first, optimizer=init.outputs))), start
-        return (trainer, dataclasses.replace(first, optimizer=run_traced(init, start.leaves))), start
+            return (trainer, _resumed(resume.state, dataclasses.replace(first, optimizer=init.outputs))), (start, join_state)
+        return (trainer, dataclasses.replace(first, optimizer=run_traced(init, start.leaves))), (start, join_state)
 
-    precision, (trainer, state), start = _precision.prepare(build, params, data, dtype)
+    precision, (trainer, state), (start, join_state) = _precision.prepare(build, params, data, dtype)
     with precision.scope():
         earlier = [resume.history] if resume else []
         if is_traced((trainer, state)):
             state, records = run_epochs(trainer, state, epochs, epochs)
             history = jax.tree.map(lambda *parts: jnp.concatenate(parts), *earlier, records)
         else:
+            trainer, state = jax.tree.map(_placed, (trainer, state))
             state, slices = _run_from_host(trainer, state, epochs, progress)
             history = jax.tree.map(lambda *parts: jax.device_put(np.concatenate(parts)), *earlier, *slices)
         leaves, kept_state, status, success = trainer.outcome(state)
@@ -206,7 +208,10 @@ def train(
 
 def _run_from_host(trainer: Trainer, state: State, epochs: int, progress: bool | None) -> tuple[State, list[Record]]:
     """Run as many epochs in each call as fit in a moment, so the bar moves and Ctrl-C is heard."""
-    trainer, slices, done, count = on_device(trainer), [], 0, 1
+    slices, done, count = [], 0, 1
+    sharding = trainer.rows[0].sharding
+    if isinstance(sharding, NamedSharding):
+        trainer = dataclasses.replace(trainer, by_row=sharding.update(spec=sharding.spec[:1]))
     with bar(epochs, progress, "epoch") as shown, deferred_interrupt() as stop:
         while not slices or (done < epochs and state.status == Status.RUNNING and not stop.is_set()):
             began, before = time.perf_counter(), int(state.epoch)
@@ -222,8 +227,13 @@ def _run_from_host(trainer: Trainer, state: State, epochs: int, progress: bool |
     return state, slices
 
 
-def on_device(tree: PyTree) -> PyTree:
-    return jax.tree.map(lambda a: a if isinstance(a, jax.Array) else jax.device_put(a), tree)
+def _placed(value: Any) -> Any:
+    """On a device. An explicit mesh becomes automatic, so that XLA plans the shuffle's traffic."""
+    sharding = getattr(value, "sharding", None)
+    if not isinstance(sharding, NamedSharding):
+        return value if sharding else jax.device_put(value)
+    mesh = Mesh(sharding.mesh.devices, sharding.mesh.axis_names)
+    return jax.device_put(value, NamedSharding(mesh, sharding.spec))
 
 
 def _read_rows(data: PyTree, name: str, precision: Precision) -> tuple[list[Any], Callable[..., PyTree]]:

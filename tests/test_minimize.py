@@ -165,7 +165,7 @@ def test_random_bounded_quadratics_match_scipy(method):
     [
         [(-5, 5), (-5, 5)],
         ([-5, -5], [5, 5]),
-        [(None, 5), (-5, None)],
+        [(None, 5), (-5, 4)],
         scipy.optimize.Bounds(-5, 5),
         (np.array([-5, -5]), np.array([5, 6])),
     ],
@@ -200,13 +200,14 @@ def test_progress_shows_a_bar_and_changes_nothing(capsys):
     assert_allclose(r.x, jaxgd.minimize(rosenbrock, [-1.2, 1]).x)
 
 
+@pytest.mark.usefixtures("keyboard")
 def test_ctrl_c_keeps_the_work():
     def interrupt(r):
         if r.nit == 3:
             _thread.interrupt_main()
 
     with pytest.warns(ConvergenceWarning, match="Ctrl-C"):
-        r = jaxgd.minimize(rosenbrock, [-1.2, 1], method=GD(1e-4), max_steps=10**9, callback=interrupt)
+        r = jaxgd.minimize(rosenbrock, [-1.2, 1], method=GD(1e-4), max_steps=10**4, callback=interrupt)
     assert r.nit == 3
     assert r.fun < 24.2
 

@@ -101,8 +101,8 @@ class BFGS(LineSearchMethod):
         column = jnp.where(moved | (outcome.accepted & _is_probing(state)), SEARCHING, state.column)
         exhausted = (backtracking & failed) | (scales.idle >= jnp.where(column == n, 20, 3))
         advance = (probed & ~repeat) | ((column == SEARCHING) & (near.settled | exhausted))
-        stuck = (column == n) & exhausted
-        column = jnp.where(advance, _next_column(task, now, column), column)
+        stuck = ((column == n) & exhausted) | (probed & _met_a_cliff(task, state, outcome))
+        column = jnp.where(advance & ~stuck, _next_column(task, now, column), column)
 
         def onward() -> tuple[Search, Array]:
             return line_search.begin(newton, state.search, outcome, concave), -whitened
@@ -123,6 +123,14 @@ def _is_probing(state: State) -> Array:
     return (state.column > SEARCHING) & (state.column < len(state.way))
 
 
+def _met_a_cliff(task: Task, state: State, outcome: Outcome) -> Array:
+    """Whether a short probe found a jump, which no curvature can describe."""
+    step, value = outcome.step, outcome.now.value
+    size = jnp.abs(value) + jnp.abs(outcome.scales.first_value - value)
+    is_smooth = step.rise <= 100 * jnp.abs(step.end_slope) + task.eps**0.35 * size
+    return (state.search.rejections == 0) & ~(step.finite & is_smooth)
+
+
 def _update(task: Task, state: State, outcome: Outcome, probed: Array) -> tuple[Array, Array]:
     """The BFGS update, which on Z has rank one, and whether the step could be used for it."""
     step, now, search = outcome.step, outcome.now, state.search
@@ -131,13 +139,13 @@ def _update(task: Task, state: State, outcome: Outcome, probed: Array) -> tuple[
     usable &= search.alpha <= line_search.landing(task, step.before.x, search.direction)
     convex, whitened = step.curvature > 0, dot(step.trial.grad - step.before.grad, state.root)
     fit = jnp.sqrt(step.curvature / dot(whitened, whitened))
-    escaped = outcome.accepted & _is_probing(state) & (step.end_slope < 0)
-    learned = usable & jnp.where(convex, (outcome.accepted | probed) & jnp.isfinite(fit), escaped)
+    steepens = outcome.accepted & (state.scaled | _is_probing(state)) & (step.end_slope < 0)
+    learned = usable & jnp.where(convex, (outcome.accepted | probed) & jnp.isfinite(fit), steepens)
 
     # BFGS is slow to enlarge an H that is too small, and quick to shrink one that is too large.
     scale = jnp.where(state.scaled, jnp.where(probed, 1, jnp.clip(fit, 1, 10)), fit)
     per_way = lax.rsqrt(dot(state.way, state.way))
-    # Where a probe found a way down, stretch Z so that the next step is four times as long.
+    # Where there is no upward curvature, stretch Z so that the next step is four times as long.
     along = jnp.where(convex, lax.rsqrt(step.curvature), 2 * lax.rsqrt(-step.end_slope) - per_way / search.alpha)
     weights = state.way * (per_way * along) - jnp.where(convex, scale / step.curvature * whitened, 0)
 

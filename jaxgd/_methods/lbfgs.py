@@ -8,7 +8,7 @@ from jax import Array, lax
 
 from .._linalg import dot, length, reciprocal
 from .._pytree import record, select, static
-from .._stopping import Nearness, nearness
+from .._stopping import Nearness, confirmed, nearness
 from .._task import Task
 from . import line_search
 from .base import Outcome, Proposal
@@ -32,6 +32,8 @@ class State(NamedTuple):
     """The history times the gradient."""
     count: Array
     gamma: Array
+    softest: Array
+    """The largest recent γ."""
     unit: Array
     """Gradients are multiplied by this, which keeps their squares in range."""
     search: Search
@@ -54,6 +56,7 @@ class LBFGS(LineSearchMethod):
 
     memory: int = static(default=10)
     name = "L-BFGS"
+    patience = 10
 
     def __post_init__(self) -> None:
         if not isinstance(self.memory, numbers.Integral) or self.memory < 0:
@@ -71,6 +74,7 @@ class LBFGS(LineSearchMethod):
             along=jnp.zeros(2 * m, x.dtype),
             count=jnp.int32(0),
             gamma=one,
+            softest=one,
             unit=one,
             search=Search.empty(x),
             was_settled=jnp.bool_(False),
@@ -100,8 +104,11 @@ class LBFGS(LineSearchMethod):
             state = _remember(task, state, step, change, grad, learned)
             direction = task.free(now, direction + _correction(state))
 
-        gain = -dot(now.grad, direction) / 2
-        near = nearness(now, direction, jnp.abs(gain), scales, task.eps)
+        # With no memory, γ alone must stand for the softest direction too.
+        softest = jnp.where(restart, gamma, jnp.maximum(gamma, 0.97 * state.softest))
+        way = direction if self.memory else -softest * grad
+        near = nearness(now, way, jnp.abs(dot(now.grad, way)) / 2, scales, task.eps)
+        near = confirmed(near, task, now, scales)
         is_flat = steepness == 0
         # One short step may be luck, since the model knows few directions; two are evidence.
         settled = near.settled & learned & state.was_settled
@@ -112,7 +119,7 @@ class LBFGS(LineSearchMethod):
         concave = outcome.accepted & ~outcome.first & ~learned
         onward = line_search.begin(direction, state.search, outcome, concave)
         search = select(outcome.accepted | restart, onward, line_search.backtrack(task, state.search, outcome.step))
-        state = state._replace(count=count, unit=unit, search=search, was_settled=was_settled)
+        state = state._replace(count=count, softest=softest, unit=unit, search=search, was_settled=was_settled)
         near = Nearness(settled | is_flat, close | is_flat)
         return state, Proposal(search.point(task, now.x), near, stuck)
 

@@ -65,8 +65,11 @@ class Newton(Method):
         if len(grad) <= DENSE_LIMIT:
             free = task.free(now, jnp.ones_like(grad))
             hessian = jnp.where(jnp.outer(free, free) > 0, task.objective.hessian(now.x), 0)
+            known = jnp.all(jnp.isfinite(hessian))  # not for abs(z)**2 at 0, say
+            hessian = jnp.where(known, hessian, 0)
             times = hessian.__matmul__
             steps = _exact(hessian, grad, radius, eps)
+            steps = steps._replace(convex=steps.convex & (known | jnp.all(grad == 0)))
         else:
             product = task.objective.hessian_times(now.x)
 

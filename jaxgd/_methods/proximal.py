@@ -44,6 +44,9 @@ class Proximal(Method):
         hidden = noise_over(step.delta, step.before.value, scales, task.eps)
         return jnp.where(jnp.abs(step.rise) <= hidden, is_stable, step.rise < 0)
 
+    def is_idle(self, task: Task, step: Step) -> Array:
+        return line_search.is_rounding(task, step)
+
     def propose(self, task: Task, state: State, outcome: Outcome) -> tuple[State, Proposal]:
         before, now, accepted = outcome.step.before, outcome.now, outcome.accepted
         step, change = now.x - before.x, now.grad - before.grad

@@ -8,7 +8,7 @@ from jax import Array
 from .._linalg import dot, every, length, reciprocal
 from .._objective import Point
 from .._pytree import select
-from .._stopping import Nearness, nearness
+from .._stopping import Nearness, confirmed, nearness
 from .._task import Task
 from .base import Outcome
 
@@ -50,8 +50,11 @@ class Secant(NamedTuple):
         now = outcome.now
         size = self.step_size(now)
         step = task.feasible(now.x - size * now.grad, size) - now.x
-        near = nearness(now, step, dot(step, step / size) / 2, outcome.scales, task.eps)
-        return near.provided((jnp.minimum(self.short, self.long) > 0) | every(step == 0))
+        gain, eps = dot(step, step / size) / 2, task.eps
+        near = confirmed(nearness(now, step, gain, outcome.scales, eps), task, now, outcome.scales)
+        # A large constant in the objective makes any gain look small, while x still has far to go.
+        is_near = (length(step) <= eps**0.4 * outcome.scales.reach) | (gain <= eps * jnp.abs(now.value))
+        return near.provided(is_near & ((jnp.minimum(self.short, self.long) > 0) | every(step == 0)))
 
 
 def _curvature(task: Task, x: Array, grad: Array, point: Point, otherwise: Array) -> Array:

@@ -18,6 +18,7 @@ from .._task import Task
 from .._trace import Traced, trace
 from . import secant
 from .base import Method, Outcome, Proposal, Step
+from .line_search import is_rounding
 from .secant import Secant
 
 
@@ -78,12 +79,15 @@ class UpdateRule(Method):
     def accepts(self, task: Task, state: State, step: Step, scales: Scales) -> Array:
         return ~state.probing
 
+    def is_idle(self, task: Task, step: Step) -> Array:
+        return is_rounding(task, step)
+
     def oscillation(self, state: State) -> Array:
         return state.oscillation
 
     def propose(self, task: Task, state: State, outcome: Outcome) -> tuple[State, Proposal]:
         now, estimate = outcome.now, state.secant.observe(task, outcome)
-        x, optimizer, prox_step = self.step(now, state.optimizer, estimate.count - 1)
+        x, optimizer, prox_step = self.step(now._replace(grad=task.free(now, now.grad)), state.optimizer, estimate.count - 1)
         x, probing = task.feasible(x, prox_step), jnp.bool_(False)
         if task.settings.tol is None:
             # With no curvature to judge by, an optimiser such as Adam would leap off a minimum.
@@ -91,9 +95,11 @@ class UpdateRule(Method):
             x, optimizer = select(probing, (secant.probe(task, now), state.optimizer), (x, optimizer))
         turned = dot(jnp.sign(now.grad), outcome.step.before.grad) < 0
         oscillation = state.oscillation + (turned - state.oscillation) / jnp.minimum(estimate.count, 20)
+        near = estimate.nearness(task, outcome)
+        near = near._replace(settled=near.settled | (near.close & state.probing))
         return State(optimizer, estimate, probing, oscillation), Proposal(
             x,
-            estimate.nearness(task, outcome),
+            near,
             stuck=~outcome.step.finite & ~state.probing,
             step_size=estimate.step_size(now),
         )

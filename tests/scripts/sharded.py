@@ -24,6 +24,7 @@ def main():
         targets = jax.device_put(slopes, rows)
         assert solve(targets).sharding.is_equivalent_to(rows, 1)
         for mapped in (solve, jax.vmap(lambda t: jaxgd.minimize(lambda v: (v - t) ** 2, 0.0).x)):
+            assert_allclose(mapped(targets), slopes, rtol=1e-5)
             compiled = jax.jit(mapped).lower(targets).compile()
             assert_allclose(compiled(targets), slopes, rtol=1e-5)
             assert compiled(targets).sharding.is_equivalent_to(rows, 1)
