@@ -27,7 +27,12 @@ def with_jaxgd(fun, x0, bounds):
 
 def with_scipy(fun, x0, bounds):
     evaluate = jax.jit(jax.value_and_grad(fun))
-    r = scipy.optimize.minimize(lambda x: tuple(map(np.array, evaluate(x))), x0, jac=True, bounds=bounds and scipy.optimize.Bounds(*bounds))
+    r = scipy.optimize.minimize(
+        lambda x: tuple(map(np.array, evaluate(x))),
+        x0,
+        jac=True,
+        bounds=bounds and scipy.optimize.Bounds(*bounds),
+    )
     return r.x, r.success, r.nfev
 
 
@@ -40,7 +45,9 @@ def with_jaxopt(fun, x0, bounds):
 def with_optimistix(fun, x0, bounds):
     if bounds:
         return None
-    r = optimistix.minimise(lambda x, _: fun(x), optimistix.BFGS(1e-8, 1e-8), x0, max_steps=5000, throw=False)
+    r = optimistix.minimise(
+        lambda x, _: fun(x), optimistix.BFGS(1e-8, 1e-8), x0, max_steps=5000, throw=False
+    )
     return r.value, r.result == optimistix.RESULTS.successful, r.stats["num_steps"]
 
 
@@ -62,7 +69,9 @@ def polish(derivatives, x, bounds):
             break
         values, vectors = np.linalg.eigh(hessian[free][:, free])
         step = np.zeros(len(x))
-        step[free] = vectors @ (grad[free] @ vectors / (np.abs(values) + 1e-16 * np.abs(values).max() + 1e-300))
+        step[free] = vectors @ (
+            grad[free] @ vectors / (np.abs(values) + 1e-16 * np.abs(values).max() + 1e-300)
+        )
         trials = (np.clip(x - step / 2**k, lower, upper) for k in range(40))
         if (lower_point := next((t for t in trials if derivatives(t)[0] < value), None)) is None:
             break
@@ -86,7 +95,11 @@ def outcomes(problem, best, solvers):
         x, success, evaluations = map(np.asarray, result)
         value = float(jax.jit(fun)(x))
         solved = value - best <= 1e-6 * max(1, abs(best))
-        false = success and not solved and value - polish(derivatives, x, bounds) > 1e-3 * max(1, abs(value))
+        false = (
+            success
+            and not solved
+            and value - polish(derivatives, x, bounds) > 1e-3 * max(1, abs(value))
+        )
         yield solved, false, evaluations
 
 
@@ -97,7 +110,14 @@ def main():
     jax.config.update("jax_enable_x64", True)
     warnings.simplefilter("ignore")
     best = json.loads((Path(os.environ["JAXGD_DATA"]) / "cutest-best.json").read_text())
-    problems = {p.name: p for p in (*sif2jax.bounded_minimisation_problems, *sif2jax.unconstrained_minimisation_problems, *sif2jax.bounded_quadratic_problems)}
+    problems = {
+        p.name: p
+        for p in (
+            *sif2jax.bounded_minimisation_problems,
+            *sif2jax.unconstrained_minimisation_problems,
+            *sif2jax.bounded_quadratic_problems,
+        )
+    }
     table = np.array([list(outcomes(problems[name], best[name], solvers)) for name in best], float)
     print(f"{machine()}. {len(best)} problems.\n")
     print_table(

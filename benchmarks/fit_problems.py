@@ -128,14 +128,58 @@ class Problem:
 
 grid = np.linspace
 PROBLEMS = {
-    "Gaussian peak, 4 × 64": Problem(peak, peak_by_hand, grid(-5, 5, 64), [5, 0, 1, 1], [1, 0.5, 0.2, 0.5], 100_000),
+    "Gaussian peak, 4 × 64": Problem(
+        peak, peak_by_hand, grid(-5, 5, 64), [5, 0, 1, 1], [1, 0.5, 0.2, 0.5], 100_000
+    ),
     "decay, 2 × 16": Problem(decay, decay_by_hand, grid(0, 4, 16), [5, 1], [2, 0.4], 100_000),
-    "damped sine, 5 × 200": Problem(ringing, ringing_by_hand, grid(0, 6, 200), [3, 0.4, 4, 0.5, 0], [1, 0.1, 0.2, 0.3, 0.5], 4096),
-    "three peaks, 12 × 1000": Problem(spectrum, spectrum_by_hand, grid(-10, 10, 1000), [5, -5, 1, 3, 0, 0.8, 4, 5, 1.2, 1, 0, 0], [1, 0.3, 0.2] * 3 + [0.5, 0.02, 0.002], 1024),
-    "bounded peak, 4 × 40": Problem(peak, peak_by_hand, grid(-5, 5, 40), [5, 0, 1, 0.02], [1, 0.5, 0.2, 0.02], 32_768, lower=[0, -np.inf, 0.1, 0]),
-    "Lorentzian with gaps, 4 × 100": Problem(lorentzian, lorentzian_by_hand, grid(-8, 8, 100), [5, 0, 1, 1], [1, 0.5, 0.2, 0.5], 16_384, gaps=0.1),
-    "Poisson peak, 4 × 48": Problem(peak, None, grid(-5, 5, 48), [100, 0, 1, 10], [30, 0.5, 0.2, 3], 16_384, loss="poisson"),
+    "damped sine, 5 × 200": Problem(
+        ringing,
+        ringing_by_hand,
+        grid(0, 6, 200),
+        [3, 0.4, 4, 0.5, 0],
+        [1, 0.1, 0.2, 0.3, 0.5],
+        4096,
+    ),
+    "three peaks, 12 × 1000": Problem(
+        spectrum,
+        spectrum_by_hand,
+        grid(-10, 10, 1000),
+        [5, -5, 1, 3, 0, 0.8, 4, 5, 1.2, 1, 0, 0],
+        [1, 0.3, 0.2] * 3 + [0.5, 0.02, 0.002],
+        1024,
+    ),
+    "bounded peak, 4 × 40": Problem(
+        peak,
+        peak_by_hand,
+        grid(-5, 5, 40),
+        [5, 0, 1, 0.02],
+        [1, 0.5, 0.2, 0.02],
+        32_768,
+        lower=[0, -np.inf, 0.1, 0],
+    ),
+    "Lorentzian with gaps, 4 × 100": Problem(
+        lorentzian,
+        lorentzian_by_hand,
+        grid(-8, 8, 100),
+        [5, 0, 1, 1],
+        [1, 0.5, 0.2, 0.5],
+        16_384,
+        gaps=0.1,
+    ),
+    "Poisson peak, 4 × 48": Problem(
+        peak, None, grid(-5, 5, 48), [100, 0, 1, 10], [30, 0.5, 0.2, 3], 16_384, loss="poisson"
+    ),
     # Added after the tuning was over.
-    "dose response, 4 × 24": Problem(sigmoid, sigmoid_by_hand, grid(-4, 4, 24), [1, 8, 1.5, 0], [0.5, 2, 0.4, 0.7], 32_768),
-    "two decays, 6 × 300": Problem(two_decays, two_decays_by_hand, grid(0, 10, 300), [6, 4, 4, 0.6, 1, 0], [1, 0.8, 1, 0.1, 0.3, 0.02], 4096, noise=0.03),
+    "dose response, 4 × 24": Problem(
+        sigmoid, sigmoid_by_hand, grid(-4, 4, 24), [1, 8, 1.5, 0], [0.5, 2, 0.4, 0.7], 32_768
+    ),
+    "two decays, 6 × 300": Problem(
+        two_decays,
+        two_decays_by_hand,
+        grid(0, 10, 300),
+        [6, 4, 4, 0.6, 1, 0],
+        [1, 0.8, 1, 0.1, 0.3, 0.02],
+        4096,
+        noise=0.03,
+    ),
 }

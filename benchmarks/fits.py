@@ -25,19 +25,29 @@ def residuals(problem, x):
         if problem.loss == "poisson":  # deviance residuals
             deviance = 2 * (expected - y - jax.scipy.special.xlogy(y, expected / y.clip(1)))
             return jnp.sign(expected - y) * jnp.sqrt(deviance.clip(jnp.finfo(y.dtype).eps))
-        return jnp.where(jnp.isnan(y), 0, expected - jnp.nan_to_num(y)) if problem.gaps else expected - y
+        return (
+            jnp.where(jnp.isnan(y), 0, expected - jnp.nan_to_num(y))
+            if problem.gaps
+            else expected - y
+        )
 
     return residual
 
 
 def jax_peers(residual, start):
     def with_jaxopt(y, tol):
-        solver = jaxopt.LevenbergMarquardt(residual, tol=tol, maxiter=100, solver="cholesky", materialize_jac=True)
+        solver = jaxopt.LevenbergMarquardt(
+            residual, tol=tol, maxiter=100, solver="cholesky", materialize_jac=True
+        )
         return solver.run(start, y).params
 
     def with_optimistix(y, tol):
-        solver = optimistix.LevenbergMarquardt(tol, tol, linear_solver=lineax.Normal(lineax.Cholesky()))
-        return optimistix.least_squares(residual, solver, start, y, max_steps=100, throw=False).value
+        solver = optimistix.LevenbergMarquardt(
+            tol, tol, linear_solver=lineax.Normal(lineax.Cholesky())
+        )
+        return optimistix.least_squares(
+            residual, solver, start, y, max_steps=100, throw=False
+        ).value
 
     for name, solve in (("jaxopt", with_jaxopt), ("optimistix", with_optimistix)):
         for form, mapped in mapped_forms(solve).items():
@@ -49,14 +59,20 @@ def compare(name, dtype):
     x, y = problem.x.astype(dtype), problem.data(problem.count).astype(dtype)
     start, lower = np.array(problem.start, dtype), problem.lower
     options = {"loss": problem.loss, "bounds": lower and (np.array(lower), None)}
-    exact = jaxgd.fit_many(problem.model, x, y, start, tol=0, max_steps=15, dtype="float64", **options)
+    exact = jaxgd.fit_many(
+        problem.model, x, y, start, tol=0, max_steps=15, dtype="float64", **options
+    )
     usual = jaxgd.fit_many(problem.model, x, y, start, dtype="float64", **options)
     slack = SLACK[dtype] * np.nanmedian(usual.stderr, axis=0)
 
     def check(params):
         return np.mean(np.all(np.abs(params - exact.params[: len(params)]) <= slack, axis=1))
 
-    ours = measure("jaxgd", lambda: jaxgd.fit_many(problem.model, x, y, start, **options), lambda f: check(f.params))
+    ours = measure(
+        "jaxgd",
+        lambda: jaxgd.fit_many(problem.model, x, y, start, **options),
+        lambda f: check(f.params),
+    )
     enough, peers = ours.right - 0.005, []
     if problem.by_hand:
         names = tuple(f"p{i}" for i in range(len(start)))
@@ -64,18 +80,28 @@ def compare(name, dtype):
 
         def with_ndoptimize(tol):
             bound = -np.inf if lower is None else np.array(lower)
-            return ndoptimize.least_squares(model, x[:, None], y, problem.noise**2, start, bound, tolerance=tol).parameters
+            return ndoptimize.least_squares(
+                model, x[:, None], y, problem.noise**2, start, bound, tolerance=tol
+            ).parameters
 
-        peers.append(at_loosest_tolerance("ndoptimize", with_ndoptimize, check, TOLERANCES[1:], enough))
+        peers.append(
+            at_loosest_tolerance("ndoptimize", with_ndoptimize, check, TOLERANCES[1:], enough)
+        )
     with jax.enable_x64(dtype == "float64"):
         residual, sample = residuals(problem, jnp.asarray(x)), jnp.asarray(y[: len(y) // SAMPLE])
         for peer, solve in jax_peers(residual, jnp.asarray(start)) if lower is None else ():
-            timing = at_loosest_tolerance(peer, lambda tol, solve=solve: solve(sample, tol), check, TOLERANCES, enough)
+            timing = at_loosest_tolerance(
+                peer, lambda tol, solve=solve: solve(sample, tol), check, TOLERANCES, enough
+            )
             timing.warm *= len(y) / len(sample)
             peers.append(timing)
-        evaluation = evaluation_time(lambda p: (residual(p, sample[0]), jax.jacfwd(residual)(p, sample[0]).T), start)
+        evaluation = evaluation_time(
+            lambda p: (residual(p, sample[0]), jax.jacfwd(residual)(p, sample[0]).T), start
+        )
     evaluations = jaxgd.fit_many(problem.model, x, y, start, **options).nfev.sum()
-    return Comparison(f"{name}, {dtype}", ours, best(peers), evaluation * int(evaluations) / ours.cores)
+    return Comparison(
+        f"{name}, {dtype}", ours, best(peers), evaluation * int(evaluations) / ours.cores
+    )
 
 
 def rows():

@@ -49,10 +49,15 @@ def at_loosest_tolerance(name, run, check, tolerances, enough):
     for tolerance in tolerances:
         wall, _, output = once(lambda tolerance=tolerance: run(tolerance))
         trials.append((float(check(output)), wall, tolerance))
-        if trials[-1][0] >= enough or (trials[-1][0] > 0.5 and len(trials) > 1 and trials[-1][0] < trials[-2][0] + 0.002):
+        if trials[-1][0] >= enough or (
+            trials[-1][0] > 0.5 and len(trials) > 1 and trials[-1][0] < trials[-2][0] + 0.002
+        ):
             break
     right, _, tolerance = max(trials, key=lambda trial: (round(trial[0], 2), trial[2]))
-    wall, busy, _ = min((once(lambda: run(tolerance)) for _ in range(2 if wall > 0.1 else 8)), key=lambda sample: sample[0])
+    wall, busy, _ = min(
+        (once(lambda: run(tolerance)) for _ in range(2 if wall > 0.1 else 8)),
+        key=lambda sample: sample[0],
+    )
     return Timing(f"{name}, {tolerance:g}", wall, trials[0][1], busy / wall, right)
 
 
@@ -60,9 +65,15 @@ def mapped_forms(solve, chunk=128):
     """The ways to map a peer's `solve(row, tolerance)` over rows."""
 
     def lax_map(size):
-        return jax.jit(lambda rows, tol: jax.lax.map(lambda row: solve(row, tol), rows, batch_size=size))
+        return jax.jit(
+            lambda rows, tol: jax.lax.map(lambda row: solve(row, tol), rows, batch_size=size)
+        )
 
-    return {"vmap": jax.jit(jax.vmap(solve, (0, None))), "chunked map": lax_map(chunk), "map": lax_map(None)}
+    return {
+        "vmap": jax.jit(jax.vmap(solve, (0, None))),
+        "chunked map": lax_map(chunk),
+        "map": lax_map(None),
+    }
 
 
 @dataclass
@@ -108,7 +119,11 @@ def evaluation_time(evaluate, x, *args):
     @jax.jit
     def loop(points, args, count):
         def run(points):
-            return evaluate(points, *args) if points.ndim == np.ndim(x) else jax.vmap(lambda x: evaluate(x, *args))(points)
+            return (
+                evaluate(points, *args)
+                if points.ndim == np.ndim(x)
+                else jax.vmap(lambda x: evaluate(x, *args))(points)
+            )
 
         def step(_, carry):
             # Each input depends on the last output, so that XLA can neither hoist nor drop a call.

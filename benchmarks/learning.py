@@ -23,8 +23,14 @@ def loss(layers, batch):
 
 def training(name, widths, count, size, epochs):
     rng, optimizer = np.random.default_rng(0), optax.adam(1e-3)
-    data = jnp.asarray(rng.normal(size=(count, widths[0])), "float32"), jnp.asarray(rng.integers(0, 10, count))
-    params = [(jnp.asarray(rng.normal(size=(a, b)) / a**0.5, "float32"), jnp.zeros(b)) for a, b in itertools.pairwise(widths)]
+    data = (
+        jnp.asarray(rng.normal(size=(count, widths[0])), "float32"),
+        jnp.asarray(rng.integers(0, 10, count)),
+    )
+    params = [
+        (jnp.asarray(rng.normal(size=(a, b)) / a**0.5, "float32"), jnp.zeros(b))
+        for a, b in itertools.pairwise(widths)
+    ]
 
     @jax.jit
     def step(carry, batch):
@@ -43,19 +49,40 @@ def training(name, widths, count, size, epochs):
     def scan(params, data):
         def epoch(carry, key):
             batches = jax.random.permutation(key, count).reshape(-1, size)
-            return jax.lax.scan(lambda carry, rows: step(carry, (data[0][rows], data[1][rows])), carry, batches)
+            return jax.lax.scan(
+                lambda carry, rows: step(carry, (data[0][rows], data[1][rows])), carry, batches
+            )
 
-        return jax.lax.scan(epoch, (params, optimizer.init(params)), jax.random.split(jax.random.key(0), epochs))
+        return jax.lax.scan(
+            epoch, (params, optimizer.init(params)), jax.random.split(jax.random.key(0), epochs)
+        )
 
-    ours = measure("jaxgd", lambda: jaxgd.train(loss, params, data, optimizer=optimizer, batch_size=size, epochs=epochs).params, seconds=3)
-    yield "train against a Python loop", Comparison(name, ours, measure("jitted step", python_loop, seconds=3))
-    yield "train against lax.scan", Comparison(name, ours, measure("lax.scan", lambda: scan(params, data), seconds=3))
+    ours = measure(
+        "jaxgd",
+        lambda: (
+            jaxgd.train(
+                loss, params, data, optimizer=optimizer, batch_size=size, epochs=epochs
+            ).params
+        ),
+        seconds=3,
+    )
+    yield (
+        "train against a Python loop",
+        Comparison(name, ours, measure("jitted step", python_loop, seconds=3)),
+    )
+    yield (
+        "train against lax.scan",
+        Comparison(name, ours, measure("lax.scan", lambda: scan(params, data), seconds=3)),
+    )
 
 
 def gradients(n, count):
     """The gradient of a loss on many ridge-logistic fits, by their penalty."""
     rng = np.random.default_rng(0)
-    features, labels = jnp.asarray(rng.normal(size=(count, 40, n))), jnp.asarray(rng.choice([-1.0, 1], (count, 40)))
+    features, labels = (
+        jnp.asarray(rng.normal(size=(count, 40, n))),
+        jnp.asarray(rng.choice([-1.0, 1], (count, 40))),
+    )
 
     def inner(w, args):
         penalty, x, y = args
@@ -63,19 +90,29 @@ def gradients(n, count):
 
     solvers = {
         "jaxgd": lambda args: jaxgd.minimize(inner, jnp.zeros(n), (args,)).x,
-        "optimistix": lambda args: optimistix.minimise(inner, optimistix.BFGS(1e-7, 1e-7), jnp.zeros(n), args, throw=False).value,
+        "optimistix": lambda args: (
+            optimistix.minimise(
+                inner, optimistix.BFGS(1e-7, 1e-7), jnp.zeros(n), args, throw=False
+            ).value
+        ),
         "jaxopt": lambda args: jaxopt.LBFGS(inner, tol=1e-7).run(jnp.zeros(n), args).params,
     }
 
     def outer(solve):
-        return jax.jit(lambda penalty: jnp.sum(jax.vmap(lambda x, y: solve((penalty, x, y)))(features, labels) ** 2))
+        return jax.jit(
+            lambda penalty: jnp.sum(
+                jax.vmap(lambda x, y: solve((penalty, x, y)))(features, labels) ** 2
+            )
+        )
 
     reference = outer(solvers["jaxgd"])
     exact = (reference(0.05 + 1e-5) - reference(0.05 - 1e-5)) / 2e-5
     timings = []
     for name, solve in solvers.items():
         gradient = jax.jit(jax.grad(outer(solve)))
-        timings.append(measure(name, lambda g=gradient: g(0.05), lambda g: abs(g / exact - 1) < 1e-4))
+        timings.append(
+            measure(name, lambda g=gradient: g(0.05), lambda g: abs(g / exact - 1) < 1e-4)
+        )
     return Comparison(f"{count:,} logistic fits of {n} weights", timings[0], best(timings[1:]))
 
 

@@ -1,4 +1,4 @@
-"""Default `fit` on NIST's 54 cases (27 problems, two starts), beside scipy, optimistix and jaxopt."""
+"""Default `fit` on NIST's 54 cases (27 problems, two starts), beside its peers."""
 
 import warnings
 
@@ -27,7 +27,11 @@ def with_scipy(problem, starts):
     def one(start):
         try:
             params, cov = scipy.optimize.curve_fit(
-                lambda x, *p: np.array(value(np.array(p), x)), problem.x, problem.y, start, jac=lambda x, *p: np.array(jacobian(np.array(p), x))
+                lambda x, *p: np.array(value(np.array(p), x)),
+                problem.x,
+                problem.y,
+                start,
+                jac=lambda x, *p: np.array(jacobian(np.array(p), x)),
             )
         except RuntimeError:
             return np.full((2, len(start)), np.nan)
@@ -39,13 +43,21 @@ def with_scipy(problem, starts):
 def with_optimistix(problem, starts):
     def one(start):
         solver = optimistix.LevenbergMarquardt(1e-8, 1e-8)
-        return optimistix.least_squares(lambda p, _: problem.model(p, problem.x) - problem.y, solver, start, max_steps=5000, throw=False).value
+        return optimistix.least_squares(
+            lambda p, _: problem.model(p, problem.x) - problem.y,
+            solver,
+            start,
+            max_steps=5000,
+            throw=False,
+        ).value
 
     return np.asarray(jax.lax.map(one, starts)), None
 
 
 def with_jaxopt(problem, starts):
-    solver = jaxopt.LevenbergMarquardt(lambda p: problem.model(p, problem.x) - problem.y, tol=1e-8, maxiter=5000)
+    solver = jaxopt.LevenbergMarquardt(
+        lambda p: problem.model(p, problem.x) - problem.y, tol=1e-8, maxiter=5000
+    )
     return np.asarray(jax.lax.map(lambda start: solver.run(start).params, starts)), None
 
 
@@ -60,7 +72,9 @@ def row(solve):
     for problem in map(nist.load, nist.MODELS):
         scaled = problem.in_random_units(rng)
         with jax.enable_x64(solve is not with_jaxgd):
-            params, stderr = solve(problem, np.vstack([problem.starts, problem.moved_starts(rng, MOVED)]))
+            params, stderr = solve(
+                problem, np.vstack([problem.starts, problem.moved_starts(rng, MOVED)])
+            )
             in_units = solve(scaled, scaled.starts)[0]
         right = solved(problem, params)
         counts += [
@@ -82,7 +96,14 @@ def main():
         "jaxopt, 1e-8, 5,000 steps": with_jaxopt,
     }
     print(f"{machine()}\n")
-    header = ["", "solved", "6 digits", "errors to 4 digits", "in random units", "from moved starts"]
+    header = [
+        "",
+        "solved",
+        "6 digits",
+        "errors to 4 digits",
+        "in random units",
+        "from moved starts",
+    ]
     print_table(header, [[name, *row(solve)] for name, solve in solvers.items()])
 
 

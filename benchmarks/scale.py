@@ -60,12 +60,16 @@ def main():
         seconds = measure("", lambda size=size: fit(block[:size])).warm
         rows.append([f"{size:,}", duration(seconds), duration(seconds / size), ""])
     with tempfile.TemporaryDirectory() as folder:
-        y = np.lib.format.open_memmap(Path(folder) / "y.npy", "w+", block.dtype, (10**7, block.shape[1]))
+        y = np.lib.format.open_memmap(
+            Path(folder) / "y.npy", "w+", block.dtype, (10**7, block.shape[1])
+        )
         y.reshape(-1, *block.shape)[:] = block
         y.flush()
         for size in (10**6, 10**7):
             seconds, memory = watched_fit(y[:size])
-            rows.append([f"{size:,}", duration(seconds), duration(seconds / size), f"{memory / 1e9:.2f} GB"])
+            rows.append(
+                [f"{size:,}", duration(seconds), duration(seconds / size), f"{memory / 1e9:.2f} GB"]
+            )
         stop = seconds_to_stop(y)
     print(f"{machine()}\n")
     print_table(["Data sets", "Time", "Per fit", "Process memory beyond input and output"], rows)

@@ -41,9 +41,19 @@ def poisson_regression(w, features, labels):
 def problems():
     yield "Rosenbrock, 2", rosenbrock, np.array([-1.2, 1]), ()
     yield "logistic regression, 20,000 × 200", logistic, np.zeros(200), logistic_data(20_000, 200)
-    yield "smoothing, 200,000", smoothing, np.zeros(200_000), (np.random.default_rng(0).normal(size=200_000),)
+    yield (
+        "smoothing, 200,000",
+        smoothing,
+        np.zeros(200_000),
+        (np.random.default_rng(0).normal(size=200_000),),
+    )
     # Added after the tuning was over.
-    yield "Poisson regression, 2,000 × 20", poisson_regression, np.zeros(20), logistic_data(2000, 20)
+    yield (
+        "Poisson regression, 2,000 × 20",
+        poisson_regression,
+        np.zeros(20),
+        logistic_data(2000, 20),
+    )
 
 
 def peers(fun, is_small):
@@ -56,7 +66,9 @@ def peers(fun, is_small):
         def step(carry):
             x, state = carry
             f, grad = optax.value_and_grad_from_state(value)(x, state=state)
-            updates, state = optax.lbfgs().update(grad, state, x, value=f, grad=grad, value_fn=value)
+            updates, state = optax.lbfgs().update(
+                grad, state, x, value=f, grad=grad, value_fn=value
+            )
             return x + updates, state
 
         def goes_on(carry):
@@ -67,13 +79,17 @@ def peers(fun, is_small):
 
     def with_optimistix(x0, args, tol):
         solver = (optimistix.BFGS if is_small else optimistix.LBFGS)(tol, tol)
-        return optimistix.minimise(lambda x, args: fun(x, *args), solver, x0, args, max_steps=1000, throw=False).value
+        return optimistix.minimise(
+            lambda x, args: fun(x, *args), solver, x0, args, max_steps=1000, throw=False
+        ).value
 
     def with_jaxopt(x0, args, tol):
         return jaxopt.LBFGS(fun, tol=tol, maxiter=300).run(x0, *args).params
 
     compiled = {"optax L-BFGS": with_optax, "optimistix": with_optimistix, "jaxopt": with_jaxopt}
-    return {name: jax.jit(solve) for name, solve in compiled.items()} | {"scipy": scipy_minimizer(fun, "L-BFGS-B")}
+    return {name: jax.jit(solve) for name, solve in compiled.items()} | {
+        "scipy": scipy_minimizer(fun, "L-BFGS-B")
+    }
 
 
 def scipy_minimizer(fun, method):
@@ -84,7 +100,9 @@ def scipy_minimizer(fun, method):
             return tuple(np.asarray(a, float) for a in value_and_grad(x.astype(x0.dtype), *args))
 
         options = {"gtol": tol} | ({"ftol": 0} if method == "L-BFGS-B" else {})
-        return scipy.optimize.minimize(evaluate, np.asarray(x0, float), jac=True, method=method, options=options).x
+        return scipy.optimize.minimize(
+            evaluate, np.asarray(x0, float), jac=True, method=method, options=options
+        ).x
 
     return solve
 
@@ -103,7 +121,9 @@ def compiled_rows():
                 points = jax.jit(lambda x0, args, solve=solve: solve(x0, args).x)
                 ours = measure("jaxgd", functools.partial(points, x0, args), check)
                 others = [
-                    at_loosest_tolerance(peer, functools.partial(run, x0, args), check, TOLERANCES, 1)
+                    at_loosest_tolerance(
+                        peer, functools.partial(run, x0, args), check, TOLERANCES, 1
+                    )
                     for peer, run in peers(fun, len(start) <= 100).items()
                 ]
                 evaluation = evaluation_time(jax.value_and_grad(fun), x0, *args)
@@ -133,28 +153,50 @@ def eager_minimize(name, fun, x0):
     ours = measure("jaxgd", lambda: jaxgd.minimize(fun, x0))
     with jax.enable_x64():
         forms = {method: scipy_minimizer(fun, method) for method in ("BFGS", "L-BFGS-B")}
-        peer = best(measure(f"scipy {m}", functools.partial(run, x0, (), 1e-6)) for m, run in forms.items())
+        peer = best(
+            measure(f"scipy {m}", functools.partial(run, x0, (), 1e-6)) for m, run in forms.items()
+        )
         yield "repeated eager call", Comparison(f"minimize: {name}", ours, peer)
         ours = first_call("jaxgd", lambda: jaxgd.minimize(fun, x0))
-        peer = first_call("optimistix", lambda: optimistix.minimise(lambda x, _: fun(x), optimistix.BFGS(1e-8, 1e-8), x0, throw=False))
+        peer = first_call(
+            "optimistix",
+            lambda: optimistix.minimise(
+                lambda x, _: fun(x), optimistix.BFGS(1e-8, 1e-8), x0, throw=False
+            ),
+        )
         yield "first call", Comparison(f"minimize: {name}", ours, peer)
 
 
 def eager_fit(name):
-    model, x, y, start = FITS[name].model, FITS[name].x, FITS[name].data(1)[0], np.array(FITS[name].start, float)
+    model, x, y, start = (
+        FITS[name].model,
+        FITS[name].x,
+        FITS[name].data(1)[0],
+        np.array(FITS[name].start, float),
+    )
     ours = measure("jaxgd", lambda: jaxgd.fit(model, x, y, start))
     with jax.enable_x64():
         value, jacobian = jax.jit(model), jax.jit(jax.jacfwd(model))
 
         def curve_fit():
             return scipy.optimize.curve_fit(
-                lambda x, *p: np.asarray(value(np.array(p), x)), x, y, start, jac=lambda x, *p: np.asarray(jacobian(np.array(p), x))
+                lambda x, *p: np.asarray(value(np.array(p), x)),
+                x,
+                y,
+                start,
+                jac=lambda x, *p: np.asarray(jacobian(np.array(p), x)),
             )
 
-        yield "repeated eager call", Comparison(f"fit: {name}", ours, measure("scipy curve_fit", curve_fit))
+        yield (
+            "repeated eager call",
+            Comparison(f"fit: {name}", ours, measure("scipy curve_fit", curve_fit)),
+        )
         solver = optimistix.LevenbergMarquardt(1e-8, 1e-8)
         ours = first_call("jaxgd", lambda: jaxgd.fit(model, x, y, start))
-        peer = first_call("optimistix", lambda: optimistix.least_squares(lambda p, _: model(p, x) - y, solver, start))
+        peer = first_call(
+            "optimistix",
+            lambda: optimistix.least_squares(lambda p, _: model(p, x) - y, solver, start),
+        )
         yield "first call", Comparison(f"fit: {name}", ours, peer)
 
 

@@ -43,7 +43,13 @@ def summary(work, comparisons):
     ratios = [c.ratio for c in comparisons if np.isfinite(c.ratio)]
     floors = [c.ours.warm / c.floor for c in comparisons if not np.isnan(c.floor)]
     floor = f"{geometric_mean(floors):.1f}×" if floors else ""
-    return [work, f"{TARGETS[work]:.2g}×", f"{geometric_mean(ratios):.2f}×", f"{min(ratios):.2f}×", floor]
+    return [
+        work,
+        f"{TARGETS[work]:.2g}×",
+        f"{geometric_mean(ratios):.2f}×",
+        f"{min(ratios):.2f}×",
+        floor,
+    ]
 
 
 def draw(results, path):
@@ -57,7 +63,11 @@ def draw(results, path):
         ax.plot(mean, i, "D", color="#0072B2", markersize=7, label="geometric mean")
         ax.annotate(f"{mean:.1f}×", (mean, i), (0, 6), textcoords="offset points", ha="center")
     ax.axvline(1, color="grey", linewidth=1)
-    ax.set(xscale="log", xlabel="speed over the best peer, at equal accuracy", ylim=(len(shown) - 0.5, -0.8))
+    ax.set(
+        xscale="log",
+        xlabel="speed over the best peer, at equal accuracy",
+        ylim=(len(shown) - 0.5, -0.8),
+    )
     ax.set_yticks(range(len(shown)), shown)
     ax.set_xticks([0.3, 1, 3, 10, 30], ["0.3×", "1×", "3×", "10×", "30×"])
     ax.set_title(machine(), fontsize="medium")

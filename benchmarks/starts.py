@@ -57,7 +57,9 @@ def checker(fun, slack):
     @jax.jit
     def is_right(x):
         values, vectors = jnp.linalg.eigh(jax.hessian(fun)(x))
-        return (values[0] > 0) & (jnp.abs(vectors @ (jax.grad(fun)(x) @ vectors / values)).max() <= slack)
+        return (values[0] > 0) & (
+            jnp.abs(vectors @ (jax.grad(fun)(x) @ vectors / values)).max() <= slack
+        )
 
     def check(ends):
         with jax.enable_x64():
@@ -69,7 +71,9 @@ def checker(fun, slack):
 def peer_forms(fun):
     def with_optimistix(x0, tol):
         solver = optimistix.BFGS(tol, tol)
-        return optimistix.minimise(lambda x, _: fun(x), solver, x0, max_steps=2000, throw=False).value
+        return optimistix.minimise(
+            lambda x, _: fun(x), solver, x0, max_steps=2000, throw=False
+        ).value
 
     def with_jaxopt(x0, tol):
         return jaxopt.BFGS(fun, tol=tol, maxiter=300).run(x0).params
@@ -93,21 +97,36 @@ def compare(name, dtype):
         for peer, solve in peer_forms(fun):
             # The slow set-ups get fewer starts, which flatters vmap: it waits for its slowest.
             sample = starts if peer == "optimistix map" else starts[: max(count // 16, 128)]
-            timing = at_loosest_tolerance(peer, lambda tol, solve=solve, sample=sample: solve(sample, tol), check, TOLERANCES, ours.right - 0.01)
+            timing = at_loosest_tolerance(
+                peer,
+                lambda tol, solve=solve, sample=sample: solve(sample, tol),
+                check,
+                TOLERANCES,
+                ours.right - 0.01,
+            )
             timing.warm *= count / len(sample)
             peers.append(timing)
         floor = evaluation_time(jax.value_and_grad(fun), starts[0]) * int(mapped(starts).nfev.sum())
     yield "batch", Comparison(label, ours, best(peers), floor / ours.cores)
     yield "multistart", Comparison(label, search, best(peers), floor / search.cores)
-    yield "jit(vmap(minimize))", Comparison(label, users, best(p for p in peers if "vmap" in p.name), floor)
+    yield (
+        "jit(vmap(minimize))",
+        Comparison(label, users, best(p for p in peers if "vmap" in p.name), floor),
+    )
 
 
 def stragglers(name, fun, rate):
     """A batch in which one problem in 1,000 takes 100 times the steps, against an even one."""
     steps = np.where(np.arange(64_000) % 1000 == 500, 2000, 20)
-    solve = jaxgd.batch(lambda steps: jaxgd.minimize(fun, np.full(2, 0.5), method=jaxgd.GD(rate), tol=0, max_steps=steps))
+    solve = jaxgd.batch(
+        lambda steps: jaxgd.minimize(
+            fun, np.full(2, 0.5), method=jaxgd.GD(rate), tol=0, max_steps=steps
+        )
+    )
     uneven = measure("jaxgd", lambda: solve(steps))
-    even = measure("an even batch, for the same total steps", lambda: solve(np.full(len(steps), 22)))
+    even = measure(
+        "an even batch, for the same total steps", lambda: solve(np.full(len(steps), 22))
+    )
     even.warm *= steps.mean() / 22
     return Comparison(name, uneven, even)
 

@@ -61,7 +61,9 @@ def instance(name, n, seed):
     _, width, is_rotated = FUNCTIONS[name]
     rng = np.random.default_rng(seed)
     rotation = scipy.stats.ortho_group.rvs(n, random_state=rng) if is_rotated else None
-    return (rng.uniform(-width / 2, width / 2, n), rotation), scipy.optimize.Bounds([-width] * n, [width] * n)
+    return (rng.uniform(-width / 2, width / 2, n), rotation), scipy.optimize.Bounds(
+        [-width] * n, [width] * n
+    )
 
 
 def objective(name, xp):
@@ -85,9 +87,15 @@ def score(search, name, n, seeds=SEEDS):
 def searches(name):
     ours, theirs = objective(name, jnp), objective(name, np)
     return {
-        "particle_swarm": lambda bounds, args, seed: jaxgd.particle_swarm(ours, bounds, args, key=seed),
-        "differential_evolution": lambda bounds, args, seed: scipy.optimize.differential_evolution(theirs, bounds, args, rng=seed),
-        "dual_annealing": lambda bounds, args, seed: scipy.optimize.dual_annealing(theirs, bounds, args, rng=seed),
+        "particle_swarm": lambda bounds, args, seed: jaxgd.particle_swarm(
+            ours, bounds, args, key=seed
+        ),
+        "differential_evolution": lambda bounds, args, seed: scipy.optimize.differential_evolution(
+            theirs, bounds, args, rng=seed
+        ),
+        "dual_annealing": lambda bounds, args, seed: scipy.optimize.dual_annealing(
+            theirs, bounds, args, rng=seed
+        ),
     }
 
 
@@ -100,7 +108,14 @@ def main():
             better = max(scores[1:], key=lambda s: (s[0], -s[1]))
             totals += [found for found, _ in scores]
             ratios.append(better[1] / scores[0][1])
-            rows.append([name, n, *(f"{found} in {duration(t)}" for found, t in scores), f"{ratios[-1]:.0f}×"])
+            rows.append(
+                [
+                    name,
+                    n,
+                    *(f"{found} in {duration(t)}" for found, t in scores),
+                    f"{ratios[-1]:.0f}×",
+                ]
+            )
     rows.append(["all", "", *totals, f"{geometric_mean(ratios):.0f}×"])
     print_table(["function", "n", *searches("Ackley"), "speed against the better"], rows)
 

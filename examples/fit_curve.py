@@ -21,7 +21,9 @@ x = table["wavelength (nm)"]
 table["flux"] = np.random.default_rng(0).normal(profile(truth, x), 0.4)
 table.loc[8:11, "flux"] = np.nan
 
-f = jaxgd.fit(profile, x, table["flux"], guess, sigma=0.4, absolute_sigma=True, bounds=({"width": 0}, None))
+f = jaxgd.fit(
+    profile, x, table["flux"], guess, sigma=0.4, absolute_sigma=True, bounds=({"width": 0}, None)
+)
 print(f)
 jaxgd.plot.fit(f, x, table["flux"], sigma=0.4).figure.savefig("fit_curve.png")
 assert abs(f.params["centre"] - truth["centre"]) < 3 * f.stderr["centre"]

@@ -17,7 +17,10 @@ for x, y, value, count in zip(m.minima.x["x"], m.minima.x["y"], m.minima.fun, m.
 swarm = jaxgd.particle_swarm(himmelblau, bounds)
 print(swarm)
 
-runs = [jaxgd.minimize(himmelblau, {"x": 0, "y": -1}, method=method, history=True) for method in (jaxgd.GD(0.01), "bfgs", "newton")]
+runs = [
+    jaxgd.minimize(himmelblau, {"x": 0, "y": -1}, method=method, history=True)
+    for method in (jaxgd.GD(0.01), "bfgs", "newton")
+]
 figure, axes = pyplot.subplots(1, 3, figsize=(14, 4), layout="constrained")
 jaxgd.plot.basins(m, ax=axes[0])
 jaxgd.plot.path(runs[0], himmelblau, limits=[(-5, 5), (-5, 5)], ax=axes[1])

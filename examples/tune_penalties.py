@@ -30,5 +30,5 @@ def validation_error(log_penalty, fitter):
 for fitter in (ridge, lasso):
     r = jaxgd.minimize(validation_error, -3.0, (fitter,), bounds=(-8, 1), tol=1e-5, max_steps=20)
     untuned = error(fitter(1e-8), *validation)
-    print(f"{fitter.__name__}: penalty {np.exp(r.x):.3f}, validation error {untuned:.4f} -> {r.fun:.4f}")
+    print(f"{fitter.__name__}: penalty {np.exp(r.x):.3f}, error {untuned:.4f} -> {r.fun:.4f}")
     assert r.fun < untuned

@@ -68,7 +68,13 @@ def fit_spots(picture: Path, count: int = 100_000) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m jaxgd", description=__doc__)
-    parser.add_argument("--out", type=Path, default=Path(), metavar="DIR", help="where to write the pictures (default: the current folder)")
+    parser.add_argument(
+        "--out",
+        type=Path,
+        default=Path(),
+        metavar="DIR",
+        help="where to write the pictures (default: the current folder)",
+    )
     folder = parser.parse_args().out
     try:
         folder.mkdir(parents=True, exist_ok=True)

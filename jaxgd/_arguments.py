@@ -18,7 +18,9 @@ def read_args(args: Any, precision: Precision) -> tuple[list[Any], Callable[...,
     refuse_gaps(args, "args")
     leaves, join = split(as_arrays(args, "args"), lambda a: is_array(a) or isinstance(a, float))
     cast = precision.cast if precision.uniform else lambda a: a
-    return [cast(a) if is_array(a) and jnp.issubdtype(a.dtype, jnp.inexact) else a for a in leaves], join
+    return [
+        cast(a) if is_array(a) and jnp.issubdtype(a.dtype, jnp.inexact) else a for a in leaves
+    ], join
 
 
 @contextlib.contextmanager

@@ -12,7 +12,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from . import _precision
 from ._chunks import map_rows
-from ._data import as_arrays, is_data
+from ._data import as_arrays
 from ._precision import Precision
 from ._pytree import PyTree, is_array, is_traced
 from ._snapshot import reuse
@@ -43,10 +43,16 @@ def batch(
     def batched(*args: PyTree) -> PyTree:
         leaves, structure = jax.tree.flatten(as_arrays(args, "an argument"))
         axes = _axes(in_axes, structure.unflatten(leaves))
-        arrays = [a if axis == 0 else a.__array_namespace__().moveaxis(a, axis, 0) for a, axis in zip(leaves, axes) if axis is not None]
+        arrays = [
+            a if axis == 0 else a.__array_namespace__().moveaxis(a, axis, 0)
+            for a, axis in zip(leaves, axes)
+            if axis is not None
+        ]
         shared = structure.unflatten(a if axis is None else ROW for a, axis in zip(leaves, axes))
         if len(sizes := {len(a) for a in arrays}) != 1:
-            raise ValueError(f"in_axes must map at least one array, and all to one size, not {sorted(sizes)}")
+            raise ValueError(
+                f"in_axes must map at least one array, and all to one size, not {sorted(sizes)}"
+            )
 
         def build(precision: Precision) -> tuple[Traced, None]:
             def one(rows: list[Array]) -> PyTree:
@@ -86,7 +92,9 @@ def _axes(in_axes: Any, args: tuple[PyTree, ...]) -> list[int | None]:
     return axes
 
 
-def row_shape(array: Any, batch_dims: int, precision: Precision, as_float: bool = False) -> jax.ShapeDtypeStruct:
+def row_shape(
+    array: Any, batch_dims: int, precision: Precision, as_float: bool = False
+) -> jax.ShapeDtypeStruct:
     dtype = array.dtype
     if not _is_key(array):
         dtype = np.dtype(dtype).newbyteorder("=")
@@ -99,7 +107,9 @@ def _is_key(array: Any) -> bool:
     return jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
 
 
-def run_rows(fun: Traced, arrays: list[Any], batch_dims: int, precision: Precision, progress: bool | None) -> PyTree:
+def run_rows(
+    fun: Traced, arrays: list[Any], batch_dims: int, precision: Precision, progress: bool | None
+) -> PyTree:
     """Map `fun(rows)` over the first axes of the arrays, by the way that suits where they are."""
     with precision.scope():
         if is_traced((fun, arrays)):
@@ -122,17 +132,23 @@ def _mapped(fun: Traced, arrays: list[Any], batch_dims: int) -> PyTree:
     for _ in range(batch_dims):
         mapped = jax.vmap(mapped)
     arrays = as_arrays(arrays, "the batch")
-    return mapped([a if _is_key(a) else jnp.asarray(a, v.aval.dtype) for a, v in zip(arrays, inputs)])
+    return mapped(
+        [a if _is_key(a) else jnp.asarray(a, v.aval.dtype) for a, v in zip(arrays, inputs)]
+    )
 
 
 @functools.partial(jax.jit, static_argnames=("mesh", "spec"))
 def _sharded(fun: Traced, arrays: list[Any], mesh: Mesh, spec: PartitionSpec) -> PyTree:
     local = functools.partial(_mapped, batch_dims=len(spec))
     specs = PartitionSpec(), spec
-    return jax.shard_map(local, mesh=mesh, in_specs=specs, out_specs=spec, check_vma=False)(fun, arrays)
+    return jax.shard_map(local, mesh=mesh, in_specs=specs, out_specs=spec, check_vma=False)(
+        fun, arrays
+    )
 
 
-def _with_raw_keys(fun: Traced, arrays: list[Any]) -> tuple[Traced, list[Any], Callable[[list[Any]], PyTree]]:
+def _with_raw_keys(
+    fun: Traced, arrays: list[Any]
+) -> tuple[Traced, list[Any], Callable[[list[Any]], PyTree]]:
     """Chunks live in NumPy, which holds random keys only as their bits."""
     outputs, structure = jax.tree.flatten(fun.outputs)
     inputs = [v.aval for v in fun.program.jaxpr.invars[len(fun.constants) :]]
@@ -143,7 +159,10 @@ def _with_raw_keys(fun: Traced, arrays: list[Any]) -> tuple[Traced, list[Any], C
         return [jax.random.key_data(a) if _is_key(a) else a for a in values]
 
     def wrap(values: list[Any], like: list[Any]) -> list[Any]:
-        return [jax.random.wrap_key_data(a, dtype=b.dtype) if _is_key(b) else a for a, b in zip(values, like)]
+        return [
+            jax.random.wrap_key_data(a, dtype=b.dtype) if _is_key(b) else a
+            for a, b in zip(values, like)
+        ]
 
     shapes = jax.eval_shape(unwrap, [jax.ShapeDtypeStruct(a.shape, a.dtype) for a in inputs])
     raw = trace(lambda rows: unwrap(jax.tree.leaves(fun(wrap(rows, inputs)))), shapes)

@@ -52,7 +52,9 @@ class Limits:
     def count_free(self, layout: Layout) -> int:
         """On the host, so the limits must not be traced."""
         leaves = zip(*jax.tree.map(np.asarray, (self.lower, self.upper, self.fixed)), layout.sizes)
-        return sum(round(size * np.mean((low < high) & ~fixed)) for low, high, fixed, size in leaves)
+        return sum(
+            round(size * np.mean((low < high) & ~fixed)) for low, high, fixed, size in leaves
+        )
 
 
 def read_limits(bounds: Any, fixed: Any, start: Parameters, pairs: bool) -> Limits | None:
@@ -71,7 +73,9 @@ def read_limits(bounds: Any, fixed: Any, start: Parameters, pairs: bool) -> Limi
             continue
         low, high = np.broadcast_arrays(low, high)
         if leaf.dtype.kind == "c" and np.isfinite([low, high]).any():
-            raise ValueError(f"bounds: {start.name}{start.paths()[i]} is complex, so it has no order")
+            raise ValueError(
+                f"bounds: {start.name}{start.paths()[i]} is complex, so it has no order"
+            )
         if not np.all(low <= high):
             index = tuple(np.argwhere(~(low <= high))[0].tolist())
             raise ValueError(
@@ -122,7 +126,9 @@ def sides(bounds: Any, tree: PyTree, pairs: bool) -> tuple[Any, Any]:
 def _is_pair(row: Any) -> bool:
     if isinstance(row, np.ndarray):
         return row.shape == (2,)
-    is_side = [item is None or is_number(item) for item in row] if type(row) in (list, tuple) else []
+    is_side = (
+        [item is None or is_number(item) for item in row] if type(row) in (list, tuple) else []
+    )
     return is_side == [True, True]
 
 

@@ -47,7 +47,9 @@ class _Plan:
 _plan = functools.lru_cache(maxsize=256)(_Plan)
 
 
-def map_rows(fun: Traced, arrays: Sequence[Any], batch_dims: int, progress: bool | None) -> list[np.ndarray]:
+def map_rows(
+    fun: Traced, arrays: Sequence[Any], batch_dims: int, progress: bool | None
+) -> list[np.ndarray]:
     """The flat outputs of `fun` for each index into the first `batch_dims` axes of the arrays."""
     shape, plan = arrays[0].shape[:batch_dims], _plan(fun.program, len(fun.constants))
     total, x64, cursor = math.prod(shape), jax.enable_x64.value, 0
@@ -88,7 +90,9 @@ def map_rows(fun: Traced, arrays: Sequence[Any], batch_dims: int, progress: bool
         pool = futures.ThreadPoolExecutor(len(devices))
         try:
             with bar(total, progress, "problem") as shown:
-                pending = {pool.submit(work, device, len(devices), shown.update) for device in devices}
+                pending = {
+                    pool.submit(work, device, len(devices), shown.update) for device in devices
+                }
                 while pending:  # waiting in slices keeps Ctrl-C quick
                     done, pending = futures.wait(pending, CHUNK_SECONDS, futures.FIRST_EXCEPTION)
                     for future in done:
@@ -105,7 +109,11 @@ def _cores() -> int:
 
 def _rows(array: Any, shape: tuple[int, ...], start: int, stop: int) -> Any:
     """A range of rows. Reshaping instead might copy the whole of a memory-mapped cube."""
-    return array[start:stop] if len(shape) == 1 else array[np.unravel_index(np.arange(start, stop), shape)]
+    return (
+        array[start:stop]
+        if len(shape) == 1
+        else array[np.unravel_index(np.arange(start, stop), shape)]
+    )
 
 
 def _aligned(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
@@ -120,9 +128,9 @@ def _chunk(fun: Traced, rows: list[Array], count: Array, mapped: bool) -> list[A
     capacity = len(rows[0])
     if mapped:
         jaxpr = _with_wanted_flag(fun.program.jaxpr)
-        return jax.vmap(lambda wanted, row: jax.core.eval_jaxpr(jaxpr, [], wanted, *fun.constants, *row))(
-            jnp.arange(capacity) < count, rows
-        )
+        return jax.vmap(
+            lambda wanted, row: jax.core.eval_jaxpr(jaxpr, [], wanted, *fun.constants, *row)
+        )(jnp.arange(capacity) < count, rows)
 
     def step(i: Array, outputs: list[Array]) -> list[Array]:
         return _kernel.put(outputs, jax.tree.leaves(fun(*_kernel.take(rows, i))), i)

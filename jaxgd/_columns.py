@@ -64,5 +64,8 @@ def _apply(eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
         return [np.asarray(piece) if piece.any() else None for piece in pieces]
     if name in ("add", "add_any") and len(known) == 1:
         return [jnp.broadcast_to(known[0], eqn.outvars[0].aval.shape)]
-    zeros = (jnp.zeros(atom.aval.shape, atom.aval.dtype) if a is None else a for a, atom in zip(operands, eqn.invars))
+    zeros = (
+        jnp.zeros(atom.aval.shape, atom.aval.dtype) if a is None else a
+        for a, atom in zip(operands, eqn.invars)
+    )
     return bind(eqn, list(zeros))

@@ -1,6 +1,5 @@
 """Error bars: from a fit's Jacobian, or from the Hessian of a negative log-likelihood."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp

@@ -73,7 +73,7 @@ def is_data(value: Any) -> bool:
 
 
 def as_array(value: Any, name: str) -> Any:
-    """A NumPy or JAX array of numbers, in which missing entries are NaN. It copies only if it must."""
+    """A NumPy or JAX array of numbers, with NaN for missing entries. It seldom copies."""
     if isinstance(value, jax.Array):
         return value
     if isinstance(value, list | tuple) and is_traced(value):
@@ -115,7 +115,9 @@ def _dtypes(value: Any) -> list[Any]:
 def _tables(tree: PyTree) -> PyTree:
     def convert(value: Any) -> Any:
         if is_pandas(value) and value.ndim == 2:
-            return Table({key: value[key] for key, dtype in value.dtypes.items() if _is_numeric(dtype)})
+            return Table(
+                {key: value[key] for key, dtype in value.dtypes.items() if _is_numeric(dtype)}
+            )
         return value
 
     return jax.tree.map(convert, tree, is_leaf=is_data)
@@ -123,13 +125,19 @@ def _tables(tree: PyTree) -> PyTree:
 
 def as_arrays(tree: PyTree, name: str) -> PyTree:
     """Convert the data in a tree. A DataFrame becomes a `Table`; other leaves are left alone."""
-    return jax.tree.map(lambda a: as_array(a, name) if is_data(a) else a, _tables(tree), is_leaf=is_data)
+    return jax.tree.map(
+        lambda a: as_array(a, name) if is_data(a) else a, _tables(tree), is_leaf=is_data
+    )
 
 
 def holds_integers(tree: PyTree) -> tuple[bool, ...]:
     """For each array or float in `as_arrays(tree)`, whether it was given as integers."""
     leaves = jax.tree.leaves(_tables(tree), is_leaf=is_data)
-    arrays = (a if hasattr(a, "dtype") else as_array(a, "x") for a in leaves if is_data(a) or isinstance(a, float))
+    arrays = (
+        a if hasattr(a, "dtype") else as_array(a, "x")
+        for a in leaves
+        if is_data(a) or isinstance(a, float)
+    )
     return tuple(getattr(a.dtype, "categories", a).dtype.kind in "iu" for a in arrays)
 
 

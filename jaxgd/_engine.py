@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.tree_util import PyTreeDef
 
-from . import _jaxpr, _kernel, _linalg, _loop
+from . import _jaxpr, _kernel, _loop
 from ._loop import Run, Solution
 from ._methods.lm import LevenbergMarquardt
 from ._objective import Point
@@ -37,7 +37,9 @@ def lane_count(structure: PyTreeDef, leaves: tuple[Any, ...], varies: tuple[bool
         return task.objective.evaluate(task.start)
 
     alone = jax.make_jaxpr(evaluate)(list(leaves)).jaxpr
-    stacked = [jax.ShapeDtypeStruct((LANES, *a.shape), a.dtype) if v else a for a, v in zip(leaves, varies)]
+    stacked = [
+        jax.ShapeDtypeStruct((LANES, *a.shape), a.dtype) if v else a for a, v in zip(leaves, varies)
+    ]
     together = jax.make_jaxpr(over_axes(evaluate, (Axis(LANES, varies),)))(stacked).jaxpr
     if alone.effects or math.isinf(_jaxpr.work(alone)):
         return 1
@@ -45,7 +47,9 @@ def lane_count(structure: PyTreeDef, leaves: tuple[Any, ...], varies: tuple[bool
     # where the loop cannot be one kernel. Anywhere else they only add work.
     work = _jaxpr.work(alone)
     shares = work > 50_000 and _jaxpr.work(together) < LANES / 4 * work
-    is_dispatch_bound = work < 10_000 and settings.layout.size <= 32 and not _kernel.fits_one_kernel(alone)
+    is_dispatch_bound = (
+        work < 10_000 and settings.layout.size <= 32 and not _kernel.fits_one_kernel(alone)
+    )
     return LANES if shares or is_dispatch_bound else 1
 
 
@@ -63,12 +67,16 @@ def solution_shapes(structure: PyTreeDef, leaves: tuple[Any, ...], x64: bool) ->
 def one_problem(avals: Any, axes: tuple[Axis, ...]) -> tuple[Any, ...]:
     """The shapes of a job's leaves without their batch axes."""
     return tuple(
-        jax.ShapeDtypeStruct(a.shape[sum(axis.mapped[i] for axis in axes) :], a.dtype, weak_type=a.weak_type)
+        jax.ShapeDtypeStruct(
+            a.shape[sum(axis.mapped[i] for axis in axes) :], a.dtype, weak_type=a.weak_type
+        )
         for i, a in enumerate(avals)
     )
 
 
-def solve_all(structure: PyTreeDef, leaves: Sequence[Any], axes: tuple[Axis, ...], on_cpu: bool) -> Solution:
+def solve_all(
+    structure: PyTreeDef, leaves: Sequence[Any], axes: tuple[Axis, ...], on_cpu: bool
+) -> Solution:
     batch = _Batch(structure, leaves, axes)
     if not on_cpu:
         return batch.in_lockstep()
@@ -91,14 +99,18 @@ class _Batch:
     def job(self, number: Any) -> Job:
         leaves = list(self.leaves)
         for level, axis in enumerate(self.axes):
-            index = lax.div(number, jnp.asarray(math.prod(self.shape[level + 1 :]), jnp.result_type(number)))
+            index = lax.div(
+                number, jnp.asarray(math.prod(self.shape[level + 1 :]), jnp.result_type(number))
+            )
             index = lax.rem(index, jnp.asarray(axis.size, index.dtype)) if level else index
             leaves = [_kernel.take(a, index) if m else a for a, m in zip(leaves, axis.mapped)]
         return self.structure.unflatten(leaves)
 
     def in_lockstep(self) -> Solution:
         """An accelerator has room for the whole batch at once."""
-        return over_axes(lambda leaves: _loop.solve_one(self.structure.unflatten(leaves)), self.axes)(list(self.leaves))
+        return over_axes(
+            lambda leaves: _loop.solve_one(self.structure.unflatten(leaves)), self.axes
+        )(list(self.leaves))
 
     def run(self, lanes: int, shapes: Solution) -> Solution:
         if not self.size:
@@ -117,16 +129,21 @@ class _Batch:
 
     def _in_turn(self, count: Array, rows: list[Array], packing: "_Packing") -> list[Array]:
         def solve(number: Array, rows: list[Array]) -> list[Array]:
-            solution = _kernel.fuse(lambda job: packing.pack(_loop.solve_one(job)), self.job(number))
+            solution = _kernel.fuse(
+                lambda job: packing.pack(_loop.solve_one(job)), self.job(number)
+            )
             return _kernel.put(rows, solution, number)
 
         return lax.fori_loop(0, count, solve, rows)
 
-    def _in_lanes(self, count: Array, solutions: list[Array], packing: "_Packing", width: int) -> list[Array]:
+    def _in_lanes(
+        self, count: Array, solutions: list[Array], packing: "_Packing", width: int
+    ) -> list[Array]:
         """Tick all lanes until one ends, store its solution, and start the next problem there.
 
         Once no problem is waiting, a free lane repeats the last one, and is not waited for.
         """
+
         def own_leaves(number: Array) -> list[Any]:
             leaves = jax.tree.leaves(self.job(jnp.minimum(number, count - 1)))
             return [leaf if flag else None for leaf, flag in zip(leaves, self.varies)]
@@ -142,13 +159,19 @@ class _Batch:
             (numbers, owns, runs), waiting, solutions = carry
             runs = lax.while_loop(
                 lambda runs: jnp.all(_loop.is_running(runs)),
-                lambda runs: jax.vmap(lambda own, run: _loop.tick(job_of(own).task(), run))(owns, runs),
+                lambda runs: jax.vmap(lambda own, run: _loop.tick(job_of(own).task(), run))(
+                    owns, runs
+                ),
                 runs,
             )
-            lane = jnp.min(jnp.where(_loop.is_running(runs), width, jnp.arange(width, dtype=jnp.int32)))
+            lane = jnp.min(
+                jnp.where(_loop.is_running(runs), width, jnp.arange(width, dtype=jnp.int32))
+            )
             number, own, run = _kernel.take((numbers, owns, runs), lane)
             solution = _loop.finish(job_of(own), job_of(own).task(), run)
-            solutions = _kernel.put(solutions, packing.pack(solution), jnp.minimum(number, count - 1))
+            solutions = _kernel.put(
+                solutions, packing.pack(solution), jnp.minimum(number, count - 1)
+            )
             return _kernel.put((numbers, owns, runs), load(waiting), lane), waiting + 1, solutions
 
         lanes = jax.vmap(load)(jnp.arange(width, dtype=jnp.int32))
@@ -165,7 +188,9 @@ class _Packing:
         self.widths: dict[Any, int] = {}
         self.places = []
         for shape in self.shapes:
-            is_small = shape.dtype == bool or (shape.dtype == jnp.int32 and self.carrier == jnp.float64)
+            is_small = shape.dtype == bool or (
+                shape.dtype == jnp.int32 and self.carrier == jnp.float64
+            )
             dtype = self.carrier if is_small else shape.dtype
             self.places.append((dtype, self.widths.get(dtype, 0)))
             self.widths[dtype] = self.places[-1][1] + shape.size
@@ -173,13 +198,17 @@ class _Packing:
     def pack(self, solution: Solution) -> list[Array]:
         rows = {dtype: jnp.zeros(width, dtype) for dtype, width in self.widths.items()}
         for leaf, (dtype, start) in zip(jax.tree.leaves(solution), self.places):
-            rows[dtype] = lax.dynamic_update_slice(rows[dtype], jnp.ravel(leaf).astype(dtype), (start,))
+            rows[dtype] = lax.dynamic_update_slice(
+                rows[dtype], jnp.ravel(leaf).astype(dtype), (start,)
+            )
         return list(rows.values())
 
     def unpack(self, rows: list[Array]) -> Solution:
         by_dtype = dict(zip(self.widths, rows))
         return self.structure.unflatten(
-            by_dtype[dtype][:, start : start + s.size].reshape(len(rows[0]), *s.shape).astype(s.dtype)
+            by_dtype[dtype][:, start : start + s.size]
+            .reshape(len(rows[0]), *s.shape)
+            .astype(s.dtype)
             for s, (dtype, start) in zip(self.shapes, self.places)
         )
 

@@ -1,6 +1,5 @@
 """The compiled part of `train`: a loop over epochs, around a scan over minibatches."""
 
-import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -14,6 +13,7 @@ from ._kernel import put
 from ._pytree import PyTree, record, select, static
 from ._status import Status
 from ._trace import Traced
+from ._training_step import Training, validation_batch
 
 
 class Record(NamedTuple):
@@ -43,7 +43,14 @@ class State:
     best: Best | None
 
     @classmethod
-    def first(cls, leaves: list[Any], model_state: list[Any], optimizer: PyTree, key: Any, keeps_best: bool) -> "State":
+    def first(
+        cls,
+        leaves: list[Any],
+        model_state: list[Any],
+        optimizer: PyTree,
+        key: Any,
+        keeps_best: bool,
+    ) -> "State":
         worst = np.asarray(np.inf, jax.dtypes.canonicalize_dtype(float))
         best = Best(leaves, model_state, worst, np.int32(0)) if keeps_best else None
         return cls(leaves, model_state, optimizer, key, np.int32(0), np.int32(Status.RUNNING), best)
@@ -51,13 +58,9 @@ class State:
 
 @record
 class Trainer:
+    program: Training
     rows: list[Any]
-    steps: list[Traced | None]
-    """(leaves, state, optimizer, batch, key) -> (the first three, value, aux); full, then short."""
     validation: list[Any]
-    checks: list[Traced | None]
-    """(leaves, state, batch, key) -> value; likewise."""
-    answer: Traced
     patience: Any
     batch_size: int = static()
     key_impl: Any = static()
@@ -67,20 +70,27 @@ class Trainer:
     @jax.jit
     def outcome(self, state: State) -> tuple[list[Array], list[Array], Array, Array]:
         """The parameters and state to return, the status, and whether that is a success."""
-        kept = self.answer(state.leaves, state.optimizer), state.model_state
+        kept = self.program.answer(state.leaves, state.optimizer), state.model_state
         if state.best:
             kept = select(state.best.epoch > 0, state.best[:2], kept)
-        status = jnp.where(state.status == Status.RUNNING, jnp.int32(Status.MAX_STEPS), state.status)
+        status = jnp.where(
+            state.status == Status.RUNNING, jnp.int32(Status.MAX_STEPS), state.status
+        )
         return *kept, status, (status == Status.MAX_STEPS) | (status == Status.CONVERGED)
 
 
 @functools.partial(jax.jit, static_argnames="capacity")
 def run_epochs(trainer: Trainer, state: State, count: Any, capacity: int) -> tuple[State, Record]:
     """Run up to `count` epochs, and record them in arrays of `capacity` entries."""
-    step = next(step for step in trainer.steps if step)
+    step = next(step for step in trainer.program.steps if step)
     *_, value, aux = step.outputs
     like = Record(value, value if trainer.validation else None, aux)
-    empty = jax.tree.map(lambda s: jnp.full((max(capacity, 1), *s.shape), jnp.nan, jnp.result_type(s.dtype, jnp.float32)), like)
+    empty = jax.tree.map(
+        lambda s: jnp.full(
+            (max(capacity, 1), *s.shape), jnp.nan, jnp.result_type(s.dtype, jnp.float32)
+        ),
+        like,
+    )
 
     def body(carry: tuple[Array, State, Record]) -> tuple[Array, State, Record]:
         done, state, records = carry
@@ -89,7 +99,9 @@ def run_epochs(trainer: Trainer, state: State, count: Any, capacity: int) -> tup
         return done + 1, state, put(records, means, done)
 
     _, state, records = lax.while_loop(
-        lambda carry: (carry[0] < count) & (carry[1].status == Status.RUNNING), body, (jnp.int32(0), state, empty)
+        lambda carry: (carry[0] < count) & (carry[1].status == Status.RUNNING),
+        body,
+        (jnp.int32(0), state, empty),
     )
     return state, jax.tree.map(lambda a: a[:capacity], records)
 
@@ -106,7 +118,9 @@ def _epoch(trainer: Trainer, state: State) -> tuple[State, Record]:
         *moved, value, aux = step(*carry, batch, key)
         return tuple(moved), (value, aux)
 
-    end, (loss, aux) = _sweep(plain, start, trainer.steps, trainer.rows, order, trainer.batch_size, for_steps)
+    end, (loss, aux) = _sweep(
+        plain, start, trainer.program.steps, trainer.rows, order, trainer.batch_size, for_steps
+    )
     finite = jnp.isfinite(loss) & _all_finite(end[0])
 
     def guarded(step: Traced, carry: Any, batch: list[Array], key: Array) -> tuple[Any, None]:
@@ -117,44 +131,78 @@ def _epoch(trainer: Trainer, state: State) -> tuple[State, Record]:
 
     def replay(_: Any) -> tuple[Array, Any]:
         carry = start, start, jnp.bool_(True)
-        return jnp.bool_(True), _sweep(guarded, carry, trainer.steps, trainer.rows, order, trainer.batch_size, for_steps)[0][0]
+        return jnp.bool_(True), _sweep(
+            guarded,
+            carry,
+            trainer.program.steps,
+            trainer.rows,
+            order,
+            trainer.batch_size,
+            for_steps,
+        )[0][0]
 
     # A healthy step pays for no check: an epoch that went wrong is run again, carefully.
-    leaves, model_state, optimizer = lax.while_loop(lambda carry: ~carry[0], replay, (finite, end))[1]
+    leaves, model_state, optimizer = lax.while_loop(lambda carry: ~carry[0], replay, (finite, end))[
+        1
+    ]
 
     epoch, best, held_out = state.epoch + 1, state.best, None
     status = jnp.where(finite, state.status, jnp.int32(Status.NON_FINITE))
     if trainer.validation:
-        answer = trainer.answer(leaves, optimizer)
+        answer = trainer.program.answer(leaves, optimizer)
 
         def check(loss: Traced, carry: None, batch: list[Array], key: Array) -> tuple[None, Array]:
             return None, loss(answer, model_state, batch, key)
 
         order = jnp.arange(len(trainer.validation[0]))
-        held_out = _sweep(check, None, trainer.checks, trainer.validation, order, validation_batch(trainer.batch_size), for_checks)[1]
+        held_out = _sweep(
+            check,
+            None,
+            trainer.program.checks,
+            trainer.validation,
+            order,
+            validation_batch(trainer.batch_size),
+            for_checks,
+        )[1]
         if best:
             now = Best(answer, model_state, held_out.astype(best.loss.dtype), epoch)
             best = select(now.loss < best.loss, now, best)
-            status = jnp.where(finite & (epoch - best.epoch >= trainer.patience), jnp.int32(Status.CONVERGED), status)
-    return State(leaves, model_state, optimizer, state.key, epoch, status, best), Record(loss, held_out, aux)
-
-
-def validation_batch(batch_size: int) -> int:
-    return max(batch_size, 1024)
+            status = jnp.where(
+                finite & (epoch - best.epoch >= trainer.patience),
+                jnp.int32(Status.CONVERGED),
+                status,
+            )
+    return State(leaves, model_state, optimizer, state.key, epoch, status, best), Record(
+        loss, held_out, aux
+    )
 
 
 def _sweep(
-    visit: Callable[..., tuple[Any, PyTree]], carry: Any, funs: list[Traced | None], rows: list[Array], order: Array, size: int, key: Array
+    visit: Callable[..., tuple[Any, PyTree]],
+    carry: Any,
+    funs: list[Traced | None],
+    rows: list[Array],
+    order: Array,
+    size: int,
+    key: Array,
 ) -> tuple[Any, PyTree]:
     """Visit every batch, and average what the visits return over the rows."""
     full, parts = len(order) // size, []
     keys = jax.random.key_data(jax.random.split(key, full + 1))
-    groups = (order[: full * size].reshape(full, size), keys[:full]), (order[None, full * size :], keys[full:])
+    groups = (
+        (order[: full * size].reshape(full, size), keys[:full]),
+        (order[None, full * size :], keys[full:]),
+    )
     for fun, (indices, group_keys) in zip(funs, groups):
         if fun is not None:
 
-            def body(carry: Any, item: tuple[Array, Array], fun: Traced = fun) -> tuple[Any, PyTree]:
-                batch = [a.at[item[0]].get(mode="promise_in_bounds", wrap_negative_indices=False) for a in rows]
+            def body(
+                carry: Any, item: tuple[Array, Array], fun: Traced = fun
+            ) -> tuple[Any, PyTree]:
+                batch = [
+                    a.at[item[0]].get(mode="promise_in_bounds", wrap_negative_indices=False)
+                    for a in rows
+                ]
                 return visit(fun, carry, batch, item[1])
 
             carry, values = lax.scan(body, carry, (indices, group_keys))

@@ -13,9 +13,8 @@ from jax import Array
 from . import _covariance, _precision, _settings
 from ._arguments import explained
 from ._bounds import Box
-from ._data import as_arrays, refuse_misaligned
+from ._data import refuse_misaligned
 from ._fit_result import FitResult
-from ._predictors import Model, as_indices, read_predictors, with_fewest_indices
 from ._linalg import every
 from ._loop import Solution
 from ._losses import Loss, Poisson, Robust, check_loss
@@ -24,7 +23,8 @@ from ._objective import Point, Squares, Traits
 from ._observations import Observations, clean_predictor, shaped_like_y
 from ._params import Parameters
 from ._precision import Precision
-from ._pytree import PyTree, is_array, is_traced, record, split, static
+from ._predictors import Model, as_indices, read_predictors, with_fewest_indices
+from ._pytree import PyTree, is_array, is_traced, record, static
 from ._settings import Options
 from ._snapshot import reuse
 from ._status import Status
@@ -62,7 +62,9 @@ class Fitting:
 
     def dof(self, box: Box | None) -> Array:
         n = self.settings.layout.size
-        return jnp.sum(self.data.present(), dtype=jnp.int32) - (n if box is None else jnp.sum(~box.fixed, dtype=jnp.int32))
+        return jnp.sum(self.data.present(), dtype=jnp.int32) - (
+            n if box is None else jnp.sum(~box.fixed, dtype=jnp.int32)
+        )
 
     def task(self) -> Task:
         dtype, loss = self.settings.layout.dtype, Loss()
@@ -70,24 +72,39 @@ class Fitting:
             loss = Poisson(jnp.where(self.data.missing(), 0, self.data.y).ravel().astype(dtype))
         elif self.loss != "linear":
             loss = Robust(self.loss, self.loss_scale)
-        task = Task.of(Squares(self.residuals, loss, Traits.of(self.model, self.settings.layout)), self.settings)
+        task = Task.of(
+            Squares(self.residuals, loss, Traits.of(self.model, self.settings.layout)),
+            self.settings,
+        )
         faulty = ~every(~functools.reduce(jnp.logical_or, self.data.faults().values()).ravel())
         status = jnp.where(self.dof(task.box) < 0, Status.TOO_FEW_POINTS, task.status)
-        return dataclasses.replace(task, status=jnp.where(faulty, Status.BAD_INPUT, status).astype(jnp.int32))
+        return dataclasses.replace(
+            task, status=jnp.where(faulty, Status.BAD_INPUT, status).astype(jnp.int32)
+        )
 
     def report(self, task: Task, end: Point, status: Array) -> Report:
         layout, x, dof = self.settings.layout, end.x, self.dof(task.box)
-        objective, model, nowhere = cast(Squares, task.objective), end.model, jnp.zeros(len(end.x), bool)
+        objective, model, nowhere = (
+            cast(Squares, task.objective),
+            end.model,
+            jnp.zeros(len(end.x), bool),
+        )
         held = task.box.holds(x, end.grad) if task.box else nowhere
         at_bound = task.box.touches(x) & ~task.box.fixed if task.box else nowhere
         robust = objective.loss if isinstance(objective.loss, Robust) else None
         if model is None or robust:
             plain = Squares(self.residuals, Loss(), objective.traits) if robust else objective
-            model = plain.linearise(x, Box(jnp.where(held, x, -jnp.inf), jnp.where(held, x, jnp.inf)), careful=True).model
+            model = plain.linearise(
+                x, Box(jnp.where(held, x, -jnp.inf), jnp.where(held, x, jnp.inf)), careful=True
+            ).model
         assert model is not None
 
         known = self.known_noise
-        sigma = jnp.ones((), x.dtype) if known else model.length / jnp.sqrt(jnp.maximum(dof, 1).astype(x.dtype))
+        sigma = (
+            jnp.ones((), x.dtype)
+            if known
+            else model.length / jnp.sqrt(jnp.maximum(dof, 1).astype(x.dtype))
+        )
         if robust:
             sigma = robust.sigma(self.residuals(x), self.data.present(), dof, known)
         stderr, root = _covariance.from_jacobian(model, ~held, sigma, task.eps)
@@ -95,7 +112,13 @@ class Fitting:
         converged = status == Status.CONVERGED
         stderr = jnp.where(at_bound | ~converged, jnp.nan, stderr)
         chi2 = 2 * (objective.value(x) if self.settings.prox else end.value)
-        return Report(layout.unflatten(stderr), jnp.where(converged, root, 0), chi2, jnp.maximum(dof, 0), layout.unflatten_mask(at_bound))
+        return Report(
+            layout.unflatten(stderr),
+            jnp.where(converged, root, 0),
+            chi2,
+            jnp.maximum(dof, 0),
+            layout.unflatten_mask(at_bound),
+        )
 
 
 class FitOptions(NamedTuple):
@@ -159,14 +182,23 @@ def fit(
     solver = Options(method, bounds, fixed, prox, tol, max_steps, history)
     options = FitOptions(sigma, absolute_sigma, loss, loss_scale, solver)
     precision, job, (start, predictor) = _precision.prepare(
-        lambda precision: build_job(model, x, y, p0, options, precision), (p0, x, y, sigma), (), dtype
+        lambda precision: build_job(model, x, y, p0, options, precision),
+        (p0, x, y, sigma),
+        (),
+        dtype,
     )
 
     def present(solution: Solution) -> FitResult:
-        return as_fit_result(precision.deliver(solution), start.join, predictor, job.settings.method.name, options.known_noise)
+        return as_fit_result(
+            precision.deliver(solution),
+            start.join,
+            predictor,
+            job.settings.method.name,
+            options.known_noise,
+        )
 
     with precision.scope():
-        solution = _settings.run(job, progress, callback and (lambda s: callback(present(s))))
+        solution = _settings.run(job, progress, callback, present)
         result = present(solution)
         _settings.explain_start(job, solution, "model", job.data.y.shape)
     _settings.warn_if_failed(result, max_steps)
@@ -174,7 +206,12 @@ def fit(
 
 
 def build_job(
-    model: Callable[..., Any], x: PyTree, y: Any, p0: PyTree, options: FitOptions, precision: Precision
+    model: Callable[..., Any],
+    x: PyTree,
+    y: Any,
+    p0: PyTree,
+    options: FitOptions,
+    precision: Precision,
 ) -> tuple[Fitting, tuple[Parameters, Model]]:
     check_loss(options.loss, options.loss_scale, extra=("poisson",))
     data = Observations.read(y, options.sigma, precision, options.loss == "poisson")
@@ -191,7 +228,13 @@ def build_job(
         return trace(call, start.leaves, raw)
 
     with explained("model", model):
-        reads = model, start.join(_shapes(start.leaves)), join_x(_shapes(raw)), integers, shape_of(data.y)
+        reads = (
+            model,
+            start.join(_shapes(start.leaves)),
+            join_x(_shapes(raw)),
+            integers,
+            shape_of(data.y),
+        )
         traced, indices = reuse(lambda: with_fewest_indices(trace_model, integers), *reads)
 
     cleaned, gaps, infinities = [], np.zeros(data.y.shape, bool), np.zeros(data.y.shape, bool)
@@ -211,8 +254,17 @@ def build_job(
         residuals=data.y.size,
     )
     _require_enough_points(job)
-    if isinstance(job.settings.method, LevenbergMarquardt) and options.solver.tol is None and not options.solver.history:
-        job = dataclasses.replace(job, settings=dataclasses.replace(job.settings, method=LevenbergMarquardt(takes_last_step=True)))
+    if (
+        isinstance(job.settings.method, LevenbergMarquardt)
+        and options.solver.tol is None
+        and not options.solver.history
+    ):
+        job = dataclasses.replace(
+            job,
+            settings=dataclasses.replace(
+                job.settings, method=LevenbergMarquardt(takes_last_step=True)
+            ),
+        )
     return job, (start, Model(model, indices))
 
 
@@ -220,7 +272,9 @@ def _require_enough_points(job: Fitting) -> None:
     layout, limits = job.settings.layout, job.settings.limits
     if is_traced((job.data, limits)):
         return
-    points = np.sum(~jax.tree.map(np.asarray, job.data).missing(np)) * (1 + np.iscomplexobj(job.data.y))
+    points = np.sum(~jax.tree.map(np.asarray, job.data).missing(np)) * (
+        1 + np.iscomplexobj(job.data.y)
+    )
     free = layout.size if limits is None else limits.count_free(layout)
     if points < free or not points:
         raise ValueError(f"y has too few points: {points} usable for {free} free parameters")
@@ -251,12 +305,21 @@ def _guess(
         return trace(call, x, data)
 
     with explained("the guess in p0", guess):
-        reads = "guess", guess, join_x(_shapes(x)), integers, jax.tree.map(shape_of, data), precision
+        reads = (
+            "guess",
+            guess,
+            join_x(_shapes(x)),
+            integers,
+            jax.tree.map(shape_of, data),
+            precision,
+        )
         traced, _ = reuse(lambda: with_fewest_indices(trace_guess, integers), *reads)
     return restore(run_traced(traced, x, data))
 
 
-def as_fit_result(solution: Solution, join: Callable[..., PyTree], model: Model, method: str, known_noise: bool) -> FitResult:
+def as_fit_result(
+    solution: Solution, join: Callable[..., PyTree], model: Model, method: str, known_noise: bool
+) -> FitResult:
     report = solution.report
     return FitResult(
         params=join(solution.x),

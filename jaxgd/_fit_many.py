@@ -1,6 +1,5 @@
 """`fit_many`: one model fitted to many data sets."""
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +9,7 @@ from jax import Array
 
 from . import _precision, _settings
 from ._batch import ROW, fill, row_shape, run_rows
-from ._data import as_array, as_arrays, is_data, is_pandas, refuse_misaligned
+from ._data import as_array, is_data, is_pandas, refuse_misaligned
 from ._fit import FitOptions, as_fit_result, build_job
 from ._fit_result import FitResult
 from ._loop import Solution
@@ -75,9 +74,16 @@ def fit_many(
     refuse_misaligned(y=y, sigma=sigma if np.ndim(sigma) == 2 else None)
     y = _lazy_array(y.value if isinstance(y, each) else y, "y")
     if y.ndim <= batch_dims:
-        raise ValueError(f"y has shape {y.shape}, which leaves no axis of data after batch_dims={batch_dims}")
+        raise ValueError(
+            f"y has shape {y.shape}, which leaves no axis of data after batch_dims={batch_dims}"
+        )
     shape = y.shape[:batch_dims]
-    named = {"x": x, "p0": p0, "sigma": _read_sigma(sigma, y.shape, batch_dims), "loss_scale": loss_scale}
+    named = {
+        "x": x,
+        "p0": p0,
+        "sigma": _read_sigma(sigma, y.shape, batch_dims),
+        "loss_scale": loss_scale,
+    }
     named |= {"bounds": bounds, "fixed": fixed, "tol": tol, "y": each(y)}
     arrays: list[tuple[str, Any]] = []
     shared = {name: _extract(named[name], name, shape, arrays) for name in sorted(named)}
@@ -87,17 +93,39 @@ def fit_many(
 
         def one(rows: list[Array]) -> Solution:
             own = fill(shared, rows)
-            solver = Options(method, own["bounds"], own["fixed"], prox, own["tol"], max_steps, history)
+            solver = Options(
+                method, own["bounds"], own["fixed"], prox, own["tol"], max_steps, history
+            )
             options = FitOptions(own["sigma"], absolute_sigma, loss, own["loss_scale"], solver)
-            job, (start, predictor) = build_job(model, own["x"], own["y"], own["p0"], options, precision)
+            job, (start, predictor) = build_job(
+                model, own["x"], own["y"], own["p0"], options, precision
+            )
             extras.append((start.join, predictor, job.settings.method.name, options.known_noise))
-            return solve(job)._replace(fun=None, grad=None, at_bound=None, fixed=None)
+            return solve(job)._replace(grad=[], at_bound=None, fixed=None)
 
-        shapes = [row_shape(a, batch_dims, precision, name not in ("x", "fixed") or np.ma.isMaskedArray(a)) for name, a in arrays]
-        reads = model, shared, shapes, method, prox, max_steps, history, absolute_sigma, loss, precision
+        shapes = [
+            row_shape(
+                a, batch_dims, precision, name not in ("x", "fixed") or np.ma.isMaskedArray(a)
+            )
+            for name, a in arrays
+        ]
+        reads = (
+            model,
+            shared,
+            shapes,
+            method,
+            prox,
+            max_steps,
+            history,
+            absolute_sigma,
+            loss,
+            precision,
+        )
         return reuse(lambda: (trace(one, shapes), extras[-1]), *reads)
 
-    precision, traced, (join, predictor, *rest) = _precision.prepare(build, (p0, x, y, sigma), (), dtype)
+    precision, traced, (join, predictor, *rest) = _precision.prepare(
+        build, (p0, x, y, sigma), (), dtype
+    )
     solution = run_rows(traced, [a for _, a in arrays], batch_dims, precision, progress)
     result = as_fit_result(solution, join, predictor._replace(fun=model), *rest)
     _settings.warn_if_failed(result, max_steps)
@@ -122,10 +150,18 @@ def _read_sigma(sigma: Any, shape: tuple[int, ...], batch_dims: int) -> Any:
         return sigma
     sigma = sigma.reshape((1,) * (len(shape) - sigma.ndim) + sigma.shape)
     full = shape[:batch_dims] + sigma.shape[batch_dims:]
-    return each(sigma if sigma.shape == full else as_array(sigma, "sigma").__array_namespace__().broadcast_to(as_array(sigma, "sigma"), full))
+    return each(
+        sigma
+        if sigma.shape == full
+        else as_array(sigma, "sigma")
+        .__array_namespace__()
+        .broadcast_to(as_array(sigma, "sigma"), full)
+    )
 
 
-def _extract(tree: PyTree, name: str, shape: tuple[int, ...], arrays: list[tuple[str, Any]]) -> PyTree:
+def _extract(
+    tree: PyTree, name: str, shape: tuple[int, ...], arrays: list[tuple[str, Any]]
+) -> PyTree:
     """Move what `each` marks into `arrays`, and leave markers in its place."""
 
     def move(leaf: Any) -> Any:
@@ -133,15 +169,26 @@ def _extract(tree: PyTree, name: str, shape: tuple[int, ...], arrays: list[tuple
             return leaf
         array = _lazy_array(leaf, name)
         if array.shape[: len(shape)] != shape:
-            raise ValueError(f"{name}: each(...) holds shape {array.shape}, which does not begin with the batch shape {shape}")
+            raise ValueError(
+                f"{name}: each(...) holds shape {array.shape}, "
+                f"which does not begin with the batch shape {shape}"
+            )
         arrays.append((name, array))
         return ROW
 
     def visit(node: Any) -> Any:
         if not isinstance(node, each):
             return node
-        is_table = is_pandas(node.value) and node.value.ndim == 2 and all(isinstance(c, str) for c in node.value.columns)
-        value = {c: node.value[c] for c in node.value.columns} if is_table and name != "x" else node.value
+        is_table = (
+            is_pandas(node.value)
+            and node.value.ndim == 2
+            and all(isinstance(c, str) for c in node.value.columns)
+        )
+        value = (
+            {c: node.value[c] for c in node.value.columns}
+            if is_table and name != "x"
+            else node.value
+        )
         return jax.tree.map(move, value, is_leaf=is_data)
 
     return jax.tree.map(visit, tree, is_leaf=lambda node: isinstance(node, each))

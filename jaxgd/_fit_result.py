@@ -60,7 +60,9 @@ class FitResult:
     def names(self) -> tuple[str, ...]:
         """The parameters' names, in the order of `cov`."""
         leaves, join = split(self.params, is_parameter)
-        return names(join([jax.ShapeDtypeStruct(a.shape[np.ndim(self.status) :], a.dtype) for a in leaves]))
+        return names(
+            join([jax.ShapeDtypeStruct(a.shape[np.ndim(self.status) :], a.dtype) for a in leaves])
+        )
 
     @property
     def cov(self) -> Array:
@@ -91,7 +93,11 @@ class FitResult:
                 return np.asarray(scipy.special.stdtrit(dof, tail), self.cov_root.dtype)
 
             shape = jax.ShapeDtypeStruct(np.shape(self.dof), self.cov_root.dtype)
-            quantile = jax.pure_callback(student, shape, self.dof, vmap_method="expand_dims") if is_traced(self.dof) else student(self.dof)
+            quantile = (
+                jax.pure_callback(student, shape, self.dof, vmap_method="expand_dims")
+                if is_traced(self.dof)
+                else student(self.dof)
+            )
         quantile = xp.where(self.success, quantile, np.nan).astype(curve.dtype)
         half = quantile.reshape(quantile.shape + (1,) * (curve.ndim - quantile.ndim)) * deviation
         return curve - half, curve + half
@@ -100,8 +106,14 @@ class FitResult:
         leaves, join = split(self.params, is_parameter)
         precision = _precision.choose(leaves, x)
         with precision.scope():
-            arrays, _, join_x = read_predictors(np.asarray(x, float) if np.isscalar(x) else x, precision)
-            indices = self.model.indices if len(arrays) == len(self.model.indices) else [False] * len(arrays)
+            arrays, _, join_x = read_predictors(
+                np.asarray(x, float) if np.isscalar(x) else x, precision
+            )
+            indices = (
+                self.model.indices
+                if len(arrays) == len(self.model.indices)
+                else [False] * len(arrays)
+            )
             points = join_x(as_indices(list(map(jnp.asarray, arrays)), indices))
 
             def one(leaves: list[jax.Array], root: jax.Array) -> tuple[jax.Array, Any]:
@@ -126,7 +138,9 @@ class FitResult:
         parts = []
         for leaf, like in zip(jax.tree.leaves(tree), jax.tree.leaves(self.params)):
             if is_parameter(like):
-                leaf = xp.reshape(leaf, (*np.shape(self.status), math.prod(like.shape[np.ndim(self.status) :])))
+                leaf = xp.reshape(
+                    leaf, (*np.shape(self.status), math.prod(like.shape[np.ndim(self.status) :]))
+                )
                 parts += [leaf.real, leaf.imag] if like.dtype.kind == "c" else [leaf]
         return xp.concatenate(parts, axis=-1)
 
@@ -135,18 +149,27 @@ class FitResult:
         if is_traced(self) or not isinstance(self.status, jax.Array | np.ndarray | np.generic):
             return f"FitResult(method={self.method!r}, chi2={self.chi2!r}, ...)", []
         if np.ndim(self.status):
-            return f"FitResult of {self.method}, batch shape {np.shape(self.status)}: {self.message}", []
-        heading = f"FitResult of {self.method}: {self.message}\nchi2 = {self.chi2:.6g}, dof = {self.dof}"
+            return (
+                f"FitResult of {self.method}, batch shape {np.shape(self.status)}: {self.message}",
+                [],
+            )
+        heading = (
+            f"FitResult of {self.method}: {self.message}\nchi2 = {self.chi2:.6g}, dof = {self.dof}"
+        )
         if self.dof > 0:
             heading += f", chi2/dof = {self.chi2 / self.dof:.4g}"
-        columns = (np.asarray(self._flat(tree)) for tree in (self.params, self.stderr, self.at_bound))
+        columns = (
+            np.asarray(self._flat(tree)) for tree in (self.params, self.stderr, self.at_bound)
+        )
         rows = [(name, *_format(*entry)) for name, *entry in zip(self.names, *columns)]
         return heading, [("name", "value", "error"), *rows]
 
     def __repr__(self) -> str:
         heading, rows = self._table()
         widths = [max(map(len, column)) for column in zip(*rows)]
-        lines = (f"  {name:<{widths[0]}}  {value:>{widths[1]}}  {error}" for name, value, error in rows)
+        lines = (
+            f"  {name:<{widths[0]}}  {value:>{widths[1]}}  {error}" for name, value, error in rows
+        )
         return "\n".join([heading, *lines])
 
     def _repr_html_(self) -> str:
@@ -157,13 +180,19 @@ class FitResult:
         )
         # The class keeps MathJax from reading a name with dollar signs as a formula.
         text = html.escape(heading).replace("\n", "<br>")
-        return f'<div class="tex2jax_ignore mathjax_ignore"><p>{text}</p><table>{body}</table></div>'
+        return (
+            f'<div class="tex2jax_ignore mathjax_ignore"><p>{text}</p><table>{body}</table></div>'
+        )
 
 
 def _format(value: float, error: float, at_bound: bool) -> tuple[str, str]:
     """The error to two digits, and the value to the same decimal place."""
     if at_bound or not 0 < error < math.inf:
-        note = "at bound" if at_bound else {0: "± 0", math.inf: "± inf (undetermined)"}.get(error, "± nan")
+        note = (
+            "at bound"
+            if at_bound
+            else {0: "± 0", math.inf: "± inf (undetermined)"}.get(error, "± nan")
+        )
         return f"{value:.7g}", note
     place = math.floor(math.log10(float(f"{error:.1e}"))) - 1
     digits = math.floor(math.log10(abs(value))) - place if value else 0

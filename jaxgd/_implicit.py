@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy.sparse.linalg import cg
 from jax.tree_util import PyTreeDef
+from jax.typing import ArrayLike
 
 from ._jaxpr import is_inexact
 from ._linalg import dot, length, norm, reciprocal
@@ -37,14 +38,19 @@ def tangent(
     task = job_with(inputs).task()
     layout = task.settings.layout
     x = layout.flatten(solution.x)
-    grad, hessian_times = lax.stop_gradient(layout.flatten(solution.grad)), task.objective.hessian_times(x)
+    grad, hessian_times = (
+        lax.stop_gradient(layout.flatten(solution.grad)),
+        task.objective.hessian_times(x),
+    )
     held = task.box.holds(x, grad) if task.box else jnp.zeros(len(x), bool)
     rate = lax.stop_gradient(_rate(task, held, hessian_times))
 
     def project(task: Task, point: Array) -> Array:
         point = task.prox(point, rate)
         if task.box:
-            point = jnp.where(held, jnp.where(x <= task.box.lower, task.box.lower, task.box.upper), point)
+            point = jnp.where(
+                held, jnp.where(x <= task.box.lower, task.box.lower, task.box.upper), point
+            )
         return point
 
     def forward(task: Task) -> Array:
@@ -79,7 +85,9 @@ def tangent(
         task = job.task()
         end = task.complete(task.objective.evaluate(x))
         report = job.report(task, end, solution.status)
-        return solution._replace(x=layout.unflatten(x), fun=end.value, grad=layout.unflatten(end.grad), report=report)
+        return solution._replace(
+            x=layout.unflatten(x), fun=end.value, grad=layout.unflatten(end.grad), report=report
+        )
 
     result = jax.jvp(outputs, (x, inputs), (dx, masked))[1]
 
@@ -87,7 +95,9 @@ def tangent(
     anything = sum(jnp.sum(t).real.astype(x.dtype) for t in tangents.values())
 
     def spoil(tree: PyTree, ok: Array) -> PyTree:
-        return jax.tree.map(lambda t: t + _nan_unless(ok, anything, t) if is_inexact(t) else t, tree)
+        return jax.tree.map(
+            lambda t: t + _nan_unless(ok, anything, t) if is_inexact(t) else t, tree
+        )
 
     path = spoil((result.history, result.oscillation), jnp.bool_(False))
     result = spoil(result._replace(history=None, oscillation=None), ok)
@@ -112,7 +122,9 @@ def _dense(system: Linear, x: Array, eps: float) -> tuple[Linear, Linear, Array]
     return lambda b: dot(inverse, b), lambda b: dot(b, inverse), regular
 
 
-def _matrix_free(projection: Linear, curvature: Linear, x: Array, eps: float) -> tuple[Linear, Linear, Array]:
+def _matrix_free(
+    projection: Linear, curvature: Linear, x: Array, eps: float
+) -> tuple[Linear, Linear, Array]:
     def symmetric(v: Array) -> Array:
         """The system times D, which conjugate gradients can solve: D − D² + tDHD."""
         v = projection(v)
@@ -137,7 +149,7 @@ def _matrix_free(projection: Linear, curvature: Linear, x: Array, eps: float) ->
     return solve, solve_transposed, jnp.all(jnp.isfinite(lax.stop_gradient(reduced(probe))))
 
 
-def _nan_unless(ok: Array, scalar: Array, like: Array) -> Array:
+def _nan_unless(ok: Array, scalar: ArrayLike, like: Array) -> Array:
     """A linear map that gives zero if `ok`, and otherwise NaN except for a cotangent of zero."""
     return lax.custom_linear_solve(
         lambda v: v,

@@ -48,7 +48,9 @@ def _is_inline(eqn: JaxprEqn) -> bool:
     if name == "dot_general":
         shapes = [v.aval.shape for v in eqn.invars]
         is_real = all(v.aval.dtype.name in ("float32", "float64") for v in eqn.invars)
-        return is_real and sorted(map(len, shapes)) in ([1, 1], [1, 2]) and max(sizes) <= _ARRAY_LIMIT
+        return (
+            is_real and sorted(map(len, shapes)) in ([1, 1], [1, 2]) and max(sizes) <= _ARRAY_LIMIT
+        )
     return name in _INLINE
 
 
@@ -65,8 +67,16 @@ def fuse(fun: Callable[..., PyTree], *args: PyTree) -> PyTree:
 
 def take(tree: PyTree, index: Any) -> PyTree:
     """One row of every leaf. Unlike indexing, this and `put` never become a gather or a scatter."""
-    return jax.tree.map(lambda a: lax.dynamic_index_in_dim(a, index, 0, False, allow_negative_indices=False), tree)
+    return jax.tree.map(
+        lambda a: lax.dynamic_index_in_dim(a, index, 0, False, allow_negative_indices=False), tree
+    )
 
 
 def put(tree: PyTree, rows: PyTree, index: Any) -> PyTree:
-    return jax.tree.map(lambda a, row: lax.dynamic_update_index_in_dim(a, row, index, 0, allow_negative_indices=False), tree, rows)
+    return jax.tree.map(
+        lambda a, row: lax.dynamic_update_index_in_dim(
+            a, row, index, 0, allow_negative_indices=False
+        ),
+        tree,
+        rows,
+    )

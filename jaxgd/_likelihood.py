@@ -2,16 +2,14 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from . import _covariance, _precision
-from ._bounds import Limits, read_limits
 from ._limits import require_memory
-from ._linalg import reciprocal
 from ._minimize import trace_objective
 from ._objective import Objective, Traits
 from ._params import Layout, Parameters, is_parameter, names
@@ -58,12 +56,21 @@ def covariance(
         point = Parameters(r.x, "r.x", precision)
         n, itemsize = point.layout.size, point.layout.dtype.itemsize
         require_memory(4 * n * n * itemsize, f"r: the covariance of {n:,} variables", "Fit fewer.")
-        return trace_objective(fun, point, args, precision, r.aux is not None, is_scalar=True), point
+        return trace_objective(
+            fun, point, args, precision, r.aux is not None, is_scalar=True
+        ), point
 
     precision, (traced, arrays), point = _precision.prepare(build, r.x, args, dtype)
     with precision.scope():
         stderr, cov = precision.deliver(
-            _errors(traced, arrays, point.leaves, [_masks(tree, point) for tree in (r.fixed, r.at_bound)], r.success, point.layout)
+            _errors(
+                traced,
+                arrays,
+                point.leaves,
+                [_masks(tree, point) for tree in (r.fixed, r.at_bound)],
+                r.success,
+                point.layout,
+            )
         )
     return Covariance(point.join(stderr), cov, names(point.tree))
 
@@ -71,15 +78,26 @@ def covariance(
 def _masks(tree: PyTree, point: Parameters) -> list[Any]:
     if tree is None:
         return [False] * len(point.leaves)
-    return [mask for mask, leaf in zip(jax.tree.leaves(tree), jax.tree.leaves(point.tree)) if is_parameter(leaf)]
+    return [
+        mask
+        for mask, leaf in zip(jax.tree.leaves(tree), jax.tree.leaves(point.tree))
+        if is_parameter(leaf)
+    ]
 
 
 @functools.partial(jax.jit, static_argnames="layout")
 def _errors(
-    fun: Traced, args: list[Any], leaves: list[Array], constrained: Any, success: Array, layout: Layout
+    fun: Traced,
+    args: list[Any],
+    leaves: list[Array],
+    constrained: Any,
+    success: Array,
+    layout: Layout,
 ) -> tuple[list[Array], Array]:
     x = layout.flatten(leaves)
-    objective = Objective(lambda x: fun(layout.unflatten(x), args)[0].astype(x.dtype), Traits.of(fun, layout))
+    objective = Objective(
+        lambda x: fun(layout.unflatten(x), args)[0].astype(x.dtype), Traits.of(fun, layout)
+    )
     fixed, at_bound = (layout.flatten(masks) != 0 for masks in constrained)
     free = ~(fixed | at_bound)
     hessian = jnp.where(free & free[:, None], objective.hessian(x), jnp.diag(~free).astype(x.dtype))

@@ -88,14 +88,20 @@ def cholesky(gram: Array, free: Array) -> tuple[Array, Factor]:
     if n > SMALL:
         unit = jnp.where(free, 1 / norms, 1)
         lower = jnp.linalg.cholesky(table[:n, :n] * unit * unit[:, None])
-        inverse = jax.scipy.linalg.solve_triangular(lower, eye[:n, :n].astype(gram.dtype), lower=True)
+        inverse = jax.scipy.linalg.solve_triangular(
+            lower, eye[:n, :n].astype(gram.dtype), lower=True
+        )
         return norms, Factor(lower.T * free, inverse.T * free, dot(inverse, table[n, :n] * unit))
 
     def eliminate(k: Array, table: Array) -> Array:
         # JᵀJ = LDLᵀ. In place, DLᵀ grows on and above the diagonal, and L⁻¹ below it.
         index, row = jnp.arange(n + 1), take(table, k)
         multiples = jnp.where(index > k, row, 0) * (1 / take(row, k))
-        return jnp.where((index == k) & (index > k)[:, None], -multiples[:, None], table - multiples[:, None] * row)
+        return jnp.where(
+            (index == k) & (index > k)[:, None],
+            -multiples[:, None],
+            table - multiples[:, None] * row,
+        )
 
     table = lax.fori_loop(0, n - 1, eliminate, table)
     rows = lax.rsqrt(jnp.sum(jnp.where(eye, table, 0), axis=1)[:n])

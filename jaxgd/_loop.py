@@ -2,7 +2,6 @@
 
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -53,7 +52,9 @@ def start(task: Task) -> Run:
     history = None
     if entries:
         history = History(*(jnp.zeros((entries, *a.shape), x.dtype) for a in (x, zero, zero)))
-    return Run(here, x, method.init(task), Scales(zero, zero, count), task.status, count, count, history)
+    return Run(
+        here, x, method.init(task), Scales(zero, zero, count), task.status, count, count, history
+    )
 
 
 def is_running(run: Run) -> Array:
@@ -118,7 +119,9 @@ def finish(job: Job, task: Task, run: Run) -> Solution:
     here = select(success, task.settings.method.conclude(task, here), here)
     if history is not None:
         rows = jnp.minimum(jnp.arange(len(history.fun)), run.nit)
-        history = History(layout.unflatten(history.x[rows]), history.fun[rows], history.grad_norm[rows])
+        history = History(
+            layout.unflatten(history.x[rows]), history.fun[rows], history.grad_norm[rows]
+        )
     return Solution(
         x=layout.unflatten(here.x),
         fun=here.value,

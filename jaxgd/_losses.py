@@ -71,7 +71,7 @@ class Robust(_Weighted):
 
     def reweigh(self, residual: Array) -> tuple[Array, Array]:
         slope, curvature = self.derivatives(residual)
-        # Outliers have no positive curvature of their own; lend them some, so the model has a floor.
+        # Outliers have no positive curvature of their own; lend them some.
         weight = jnp.sqrt(jnp.maximum(curvature, slope / 4))
         return weight, jnp.where(weight > 0, slope * residual / weight, 0)
 

@@ -55,7 +55,9 @@ class Merger:
     def _merge_neighbours(self, ends: Ends, rng: np.random.Generator) -> np.ndarray:
         """Copies of one minimum lie side by side when sorted by value, or along any direction."""
         count = len(ends.value)
-        along = (ends.x / np.where(self.spread > 0, self.spread, 1)) @ rng.normal(size=ends.x.shape[1])
+        along = (ends.x / np.where(self.spread > 0, self.spread, 1)) @ rng.normal(
+            size=ends.x.shape[1]
+        )
         orders = np.arange(count), np.argsort(along)
         a = np.concatenate([order[:-gap] for order in orders for gap in (1, 2)])
         b = np.concatenate([order[gap:] for order in orders for gap in (1, 2)])
@@ -69,11 +71,17 @@ class Merger:
 
     def _noise(self, a: Ends, b: Ends) -> np.ndarray:
         rounding = np.sum(np.abs(a.grad * a.x) + np.abs(b.grad * b.x), axis=1)
-        return self.eps**0.7 * np.maximum(np.abs(a.value), np.abs(b.value)) + 8 * self.eps * rounding + self.floor
+        return (
+            self.eps**0.7 * np.maximum(np.abs(a.value), np.abs(b.value))
+            + 8 * self.eps * rounding
+            + self.floor
+        )
 
     def _is_convex(self, a: Ends, b: Ends) -> np.ndarray:
         """Within one bowl, a tangent at `a` passes below `b`."""
-        return a.value - b.value <= 2 * np.abs(np.sum(a.grad * (a.x - b.x), axis=1)) + self._noise(a, b)
+        return a.value - b.value <= 2 * np.abs(np.sum(a.grad * (a.x - b.x), axis=1)) + self._noise(
+            a, b
+        )
 
     def _has_no_hill(self, a: Ends, b: Ends) -> np.ndarray:
         def value(rows: list[Array]) -> Array:
@@ -93,7 +101,9 @@ class Merger:
 
         def descend(rows: list[Array]) -> tuple[Array, Array]:
             start = settings.layout.unflatten(rows[0])
-            again = dataclasses.replace(settings, start=start, method=BFGS(), tol=None, max_steps=np.int32(100), history=0)
+            again = dataclasses.replace(
+                settings, start=start, method=BFGS(), tol=None, max_steps=np.int32(100), history=0
+            )
             end = solve(dataclasses.replace(self.job, settings=again))
             return settings.layout.flatten(end.x), end.fun
 

@@ -5,7 +5,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from . import _precision, _settings
@@ -15,7 +14,7 @@ from ._losses import Loss, Robust, check_loss
 from ._objective import Objective, Point, Squares, Traits, as_real_vector
 from ._params import Parameters
 from ._precision import Precision
-from ._pytree import PyTree, is_traced, record, static
+from ._pytree import PyTree, record, static
 from ._result import Result
 from ._settings import Options
 from ._snapshot import reuse
@@ -146,7 +145,9 @@ def least_squares(
     """
     check_loss(loss, loss_scale)
     options = Options(method, bounds, fixed, prox, tol, max_steps, history)
-    result = _solve_function(residual, x0, args, options, has_aux, progress, callback, dtype, loss, loss_scale)
+    result = _solve_function(
+        residual, x0, args, options, has_aux, progress, callback, dtype, loss, loss_scale
+    )
     _settings.warn_if_failed(result, max_steps)
     return result
 
@@ -174,7 +175,7 @@ def _solve_function(
         return as_result(precision.deliver(solution), start.join, job.settings.method.name)
 
     with precision.scope():
-        solution = _settings.run(job, progress, callback and (lambda s: callback(present(s))))
+        solution = _settings.run(job, progress, callback, present)
         if loss:
             _settings.explain_start(job, solution, "residual")
         return present(solution)
@@ -191,12 +192,22 @@ def build_job(
     loss_scale: Any = None,
 ) -> Minimisation:
     traced, arrays = trace_objective(fun, start, args, precision, has_aux, is_scalar=loss is None)
-    scale, residuals = _settings.loss_scale(loss, loss_scale, start), traced.outputs[0].size if loss else 0
-    return _settings.configure(lambda s: Minimisation(s, traced, arrays, scale, loss), start, options, residuals)
+    scale, residuals = (
+        _settings.loss_scale(loss, loss_scale, start),
+        traced.outputs[0].size if loss else 0,
+    )
+    return _settings.configure(
+        lambda s: Minimisation(s, traced, arrays, scale, loss), start, options, residuals
+    )
 
 
 def trace_objective(
-    fun: Callable[..., Any], start: Parameters, args: Any, precision: Precision, has_aux: bool, is_scalar: bool
+    fun: Callable[..., Any],
+    start: Parameters,
+    args: Any,
+    precision: Precision,
+    has_aux: bool,
+    is_scalar: bool,
 ) -> tuple[Traced, list[Any]]:
     """Trace `fun` as (leaves, arrays) -> (value or residuals, aux), and return the arrays too."""
     name = "fun" if is_scalar else "residual"
@@ -228,7 +239,9 @@ def as_scalar(value: Any, name: str) -> Array:
             "Sum it, or use least_squares for residuals."
         )
     if jnp.iscomplexobj(value):
-        raise TypeError(f"{name} must return a real scalar, not a complex one: take its .real or abs")
+        raise TypeError(
+            f"{name} must return a real scalar, not a complex one: take its .real or abs"
+        )
     return jnp.reshape(value, ())
 
 

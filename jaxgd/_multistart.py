@@ -13,7 +13,7 @@ from jax import Array
 
 from . import _precision, _settings
 from ._batch import row_shape, run_rows
-from ._data import as_array, as_arrays, is_data
+from ._data import as_arrays, is_data
 from ._limits import require_history_memory
 from ._loop import Solution
 from ._minima import Ends, Merger
@@ -25,7 +25,7 @@ from ._region import raw_bounds, read_region, sobol_points
 from ._result import Result
 from ._settings import Options
 from ._solve import solve
-from ._trace import Traced, trace
+from ._trace import trace
 
 
 class Minima(NamedTuple):
@@ -59,7 +59,9 @@ class MultistartResult(Result):
         basin = np.full(len(value), -1)
         if len(good):
             ends = Ends(flat(runs.x), value, flat(runs.grad)).take(good)
-            leaders, basin[good] = Merger(self.job, ends, np.ptp(flat(self.starts), axis=0)).labels()
+            leaders, basin[good] = Merger(
+                self.job, ends, np.ptp(flat(self.starts), axis=0)
+            ).labels()
             best = good[leaders]
         leaves, join = split(runs.x, is_parameter)
         count = np.bincount(basin[basin >= 0], minlength=len(best))
@@ -103,14 +105,36 @@ def multistart(
 
     def build(precision: Precision) -> tuple[Any, Parameters]:
         region = read_region(bounds, precision) if is_count else bounds
-        points = sobol_points(*region, _settings.whole_number(starts, "starts", 1), key) if is_count else _stacked(starts)
+        points = (
+            sobol_points(region, _settings.whole_number(starts, "starts", 1), key)
+            if is_count
+            else _stacked(starts)
+        )
         stacked = Parameters(points, "starts", precision)
-        if len({leaf.shape[:1] for leaf in stacked.leaves} | {()}) != 2 or not all(leaf.ndim for leaf in stacked.leaves):
-            raise ValueError("starts must be a count, or points stacked along a first axis of one length")
+        if len({leaf.shape[:1] for leaf in stacked.leaves} | {()}) != 2 or not all(
+            leaf.ndim for leaf in stacked.leaves
+        ):
+            raise ValueError(
+                "starts must be a count, or points stacked along a first axis of one length"
+            )
         shapes = [row_shape(leaf, 1, precision) for leaf in stacked.leaves]
-        one = Parameters(stacked.join([np.zeros(s.shape, s.dtype) for s in shapes]), "starts", precision)
-        job = build_job(fun, one, args, Options(method, region, fixed, prox, tol, max_steps, history), precision, has_aux)
-        require_history_memory(len(stacked.leaves[0]) * job.settings.history * one.layout.size * one.layout.dtype.itemsize)
+        one = Parameters(
+            stacked.join([np.zeros(s.shape, s.dtype) for s in shapes]), "starts", precision
+        )
+        job = build_job(
+            fun,
+            one,
+            args,
+            Options(method, region, fixed, prox, tol, max_steps, history),
+            precision,
+            has_aux,
+        )
+        require_history_memory(
+            len(stacked.leaves[0])
+            * job.settings.history
+            * one.layout.size
+            * one.layout.dtype.itemsize
+        )
         return (job, trace(functools.partial(solve_from, job), shapes), stacked.leaves), one
 
     main = raw_bounds(bounds) if is_count else starts
@@ -131,7 +155,9 @@ def solve_from(job: Minimisation, start: list[Array]) -> Solution:
 def _stacked(starts: PyTree) -> PyTree:
     if isinstance(starts, list) and starts and not is_data(starts):
         stack = jnp.stack if is_traced(starts) else np.stack
-        points = [list(p) if isinstance(p, tuple) and all(map(np.isscalar, p)) else p for p in starts]
+        points = [
+            list(p) if isinstance(p, tuple) and all(map(np.isscalar, p)) else p for p in starts
+        ]
         return jax.tree.map(lambda *leaves: stack(leaves), *as_arrays(tuple(points), "starts"))
     return starts
 

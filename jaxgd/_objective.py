@@ -142,7 +142,9 @@ def as_real_vector(residuals: Array) -> Array:
     return jnp.concatenate([flat.real, flat.imag]) if jnp.iscomplexobj(flat) else flat
 
 
-def _weighted_rows(columns: list[Array] | Array, weight: Array | None, residual: Array, fixed: Array | None) -> Array:
+def _weighted_rows(
+    columns: list[Array] | Array, weight: Array | None, residual: Array, fixed: Array | None
+) -> Array:
     """The weighted columns of the Jacobian and then the residuals, as the rows of one array."""
 
     def weigh(column: Array, index: Any) -> Array:

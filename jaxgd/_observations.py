@@ -33,7 +33,9 @@ class Observations:
             sigma = precision.cast(as_array(sigma, "sigma"))
             if _squeezed(sigma.shape) == _squeezed(y.shape):
                 sigma = sigma.reshape(y.shape)
-            elif not broadcasts_to(sigma.shape, y.shape) and not (y.ndim == 1 and sigma.shape == 2 * y.shape):
+            elif not broadcasts_to(sigma.shape, y.shape) and not (
+                y.ndim == 1 and sigma.shape == 2 * y.shape
+            ):
                 raise ValueError(f"sigma has shape {sigma.shape}, which does not fit y's {y.shape}")
             if sigma.dtype.kind == "c":
                 raise TypeError("sigma must be real: it applies to both parts of complex data")
@@ -71,12 +73,18 @@ class Observations:
         for fault, entries in host.faults(np).items():
             if entries.any():
                 row = ", ".join(map(str, np.argwhere(np.atleast_1d(entries))[0]))
-                raise ValueError(f"{fault} in row {row}. Correct it, or set y to NaN there to leave it out.")
+                raise ValueError(
+                    f"{fault} in row {row}. Correct it, or set y to NaN there to leave it out."
+                )
         if self.is_correlated:
             present = ~host.missing(np)
             block = host.sigma[present][:, present]
-            if not np.allclose(block, block.T, 1e-5, 0) or not np.all(np.linalg.eigvalsh(block) > 0):
-                raise ValueError("sigma is a matrix, so it must be a symmetric, positive definite covariance")
+            if not np.allclose(block, block.T, 1e-5, 0) or not np.all(
+                np.linalg.eigvalsh(block) > 0
+            ):
+                raise ValueError(
+                    "sigma is a matrix, so it must be a symmetric, positive definite covariance"
+                )
 
     def residuals(self, prediction: Array) -> Array:
         """The weighted residuals as a real vector, or for counts the prediction. Gaps give 0."""
@@ -87,11 +95,15 @@ class Observations:
         if self.is_correlated:
             eye = jnp.eye(len(missing), dtype=self.sigma.dtype)
             root = jnp.linalg.cholesky(jnp.where(missing | missing[:, None], eye, self.sigma))
-            whitened = jax.scipy.linalg.solve_triangular(root.astype(difference.dtype), jnp.where(missing, 0, difference), lower=True)
+            whitened = jax.scipy.linalg.solve_triangular(
+                root.astype(difference.dtype), jnp.where(missing, 0, difference), lower=True
+            )
             return as_real_vector(whitened)
         if self.sigma is not None:
             # Cleaned first: 0 times NaN would reach the derivative by sigma.
-            difference = jnp.where(missing, 0, difference) * (1 / jnp.where(jnp.isnan(self.sigma), 1, self.sigma))
+            difference = jnp.where(missing, 0, difference) * (
+                1 / jnp.where(jnp.isnan(self.sigma), 1, self.sigma)
+            )
             return as_real_vector(difference)
         return as_real_vector(jnp.where(missing, 0, difference))
 
@@ -108,12 +120,14 @@ def _squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
 def shaped_like_y(prediction: Any, y: Any) -> Array:
     """A column and a row of one length are the same data. Nothing else broadcasts but a constant."""
     if isinstance(prediction, tuple | list | dict) or prediction is None:
-        raise TypeError(f"model must return one array shaped like y, not a {type(prediction).__name__}")
+        raise TypeError(
+            f"model must return one array shaped like y, not a {type(prediction).__name__}"
+        )
     shape = jnp.shape(prediction)
     if _squeezed(shape) not in (_squeezed(y.shape), ()):
         raise ValueError(f"model returns shape {shape}, but y has shape {y.shape}")
     if jnp.iscomplexobj(prediction) and not jnp.iscomplexobj(y):
-        raise TypeError("model returns complex values, but y is real: take .real or abs in the model")
+        raise TypeError("model is complex, but y is real: take .real or abs in the model")
     return jnp.broadcast_to(jnp.reshape(prediction, y.shape if _squeezed(shape) else ()), y.shape)
 
 
@@ -129,7 +143,9 @@ def clean_predictor(x: Any, shape: tuple[int, ...]) -> tuple[Any, Any, Any]:
     axes = _row_axes(leaf.shape, shape)
     if axes is None:
         if xp is np and np.isnan(leaf).any():
-            raise ValueError(f"x has NaN in an array of shape {leaf.shape}, which has no rows in common with y's {shape}")
+            raise ValueError(
+                f"x has NaN in an array of shape {leaf.shape}, which has no rows of y's {shape}"
+            )
         return x, none, none
     others = tuple(axis for axis in range(leaf.ndim) if axis not in axes)
     finite = xp.isfinite(leaf)
@@ -138,7 +154,11 @@ def clean_predictor(x: Any, shape: tuple[int, ...]) -> tuple[Any, Any, Any]:
 
     def by_row(flags: Any) -> Any:
         rows = xp.any(flags, axis=others)
-        return rows if broadcasts_to(rows.shape, shape) and rows.shape != shape[: rows.ndim] else rows.reshape(rows.shape + (1,) * (len(shape) - rows.ndim))
+        return (
+            rows
+            if broadcasts_to(rows.shape, shape) and rows.shape != shape[: rows.ndim]
+            else rows.reshape(rows.shape + (1,) * (len(shape) - rows.ndim))
+        )
 
     return filled, by_row(xp.isnan(leaf)), by_row(xp.isinf(leaf))
 

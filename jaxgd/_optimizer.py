@@ -27,7 +27,9 @@ class Optimizer:
     def __init__(self, transformation: Any, start: Parameters, name: str) -> None:
         self.transformation = optax.with_extra_args_support(transformation)
         self.structure = start.structure
-        self.kinds = {type(node).__name__ for node in _nodes(jax.eval_shape(self.init, start.leaves))}
+        self.kinds = {
+            type(node).__name__ for node in _nodes(jax.eval_shape(self.init, start.leaves))
+        }
         for kind in self.kinds & _REFUSED.keys():
             raise ValueError(f"{name}: this optax transformation cannot be used: {_REFUSED[kind]}")
 
@@ -62,14 +64,20 @@ class Optimizer:
         elif "MultiStepsState" not in self.kinds:
             extra |= {"grad": grad, "value_fn": value_fn}
         updates, new = self.transformation.update(grad, state, params, **extra)
-        new = jax.tree.map(lambda a, old: a if a.dtype == old.dtype else a.astype(old.dtype), jax.tree.map(jnp.asarray, new), state)
+        new = jax.tree.map(
+            lambda a, old: a if a.dtype == old.dtype else a.astype(old.dtype),
+            jax.tree.map(jnp.asarray, new),
+            state,
+        )
         return jax.tree.leaves(optax.apply_updates(params, updates)), new
 
     def answer(self, leaves: list[Array], state: PyTree) -> list[Array]:
         """The parameters to report: for a schedule-free optimiser, not those that it steps."""
         for node in _nodes(state):
             if type(node).__name__ == "ScheduleFreeState":
-                tree = optax.contrib.schedule_free_eval_params(node, self.structure.unflatten(leaves))
+                tree = optax.contrib.schedule_free_eval_params(
+                    node, self.structure.unflatten(leaves)
+                )
                 return [a.astype(leaf.dtype) for a, leaf in zip(jax.tree.leaves(tree), leaves)]
         return leaves
 

@@ -29,7 +29,9 @@ class Layout:
 
     @property
     def dtype(self) -> np.dtype:
-        return np.dtype("f8" if any(d.name in ("float64", "complex128") for d in self.dtypes) else "f4")
+        return np.dtype(
+            "f8" if any(d.name in ("float64", "complex128") for d in self.dtypes) else "f4"
+        )
 
     @property
     def sizes(self) -> list[int]:
@@ -120,7 +122,7 @@ def with_float_numbers(node: Any, name: str, precision: Precision) -> PyTree:
 
 def flat_on_host(tree: PyTree, batch_dims: int) -> np.ndarray:
     """The flat vectors of a batch of parameter trees."""
-    parts = []
+    parts: list[np.ndarray] = []
     for leaf in map(np.asarray, split(tree, is_parameter)[0]):
         rows = leaf.reshape(*leaf.shape[:batch_dims], math.prod(leaf.shape[batch_dims:]))
         parts += [rows.real, rows.imag] if leaf.dtype.kind == "c" else [rows]
@@ -133,11 +135,15 @@ def names(tree: PyTree, root: str = "p") -> tuple[str, ...]:
     for path, leaf in jax.tree.leaves_with_path(tree):
         if is_parameter(leaf):
             stem = "".join(
-                f"[{key.idx}]" if hasattr(key, "idx") else "." + jax.tree_util.keystr((key,), simple=True)
+                f"[{key.idx}]"
+                if hasattr(key, "idx")
+                else "." + jax.tree_util.keystr((key,), simple=True)
                 for key in path
             )
             stem = stem[1:] if stem.startswith(".") else root + stem
-            entries = [stem + (str(list(index)) if index else "") for index in np.ndindex(leaf.shape)]
+            entries = [
+                stem + (str(list(index)) if index else "") for index in np.ndindex(leaf.shape)
+            ]
             parts = (".real", ".imag") if leaf.dtype.kind == "c" else ("",)
             result += [entry + part for part in parts for entry in entries]
     return tuple(result)
@@ -183,7 +189,9 @@ def spread(spec: Any, tree: PyTree, name: str, default: Any) -> list[Any]:
         value = as_array(spec, name)
         for leaf in leaves:
             if not broadcasts_to(value.shape, leaf.shape):
-                raise ValueError(f"{name} has shape {value.shape}, but its parameter has {leaf.shape}")
+                raise ValueError(
+                    f"{name} has shape {value.shape}, but its parameter has {leaf.shape}"
+                )
         return [value] * len(leaves)
 
     children = _children(tree)
@@ -199,7 +207,9 @@ def spread(spec: Any, tree: PyTree, name: str, default: Any) -> list[Any]:
     else:
         given = dict(spec) if isinstance(spec, dict) else _children(spec)
     if unknown := [key for key in given if key not in children]:
-        raise ValueError(f"{name} has the unknown key {unknown[0]!r}; the keys are {list(children)}")
+        raise ValueError(
+            f"{name} has the unknown key {unknown[0]!r}; the keys are {list(children)}"
+        )
     return [
         value
         for key, child in children.items()

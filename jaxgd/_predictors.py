@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeVar
 import jax.numpy as jnp
 from jax import Array
 
-from ._data import as_array, holds_integers, is_data, as_arrays
+from ._data import as_arrays, holds_integers
 from ._precision import Precision
 from ._pytree import PyTree, is_array, split
 
@@ -20,8 +20,10 @@ class Model(NamedTuple):
     indices: tuple[bool, ...]
 
 
-def read_predictors(x: PyTree, precision: Precision) -> tuple[list[Any], tuple[bool, ...], Callable[..., PyTree]]:
-    """The arrays in x as floats, which of them held integers, and a function that puts them back."""
+def read_predictors(
+    x: PyTree, precision: Precision
+) -> tuple[list[Any], tuple[bool, ...], Callable[..., PyTree]]:
+    """The arrays in x as floats, which of them held integers, and a way to put them back."""
     integers = holds_integers(x)
     leaves, join = split(as_arrays(x, "x"), lambda leaf: is_array(leaf) or isinstance(leaf, float))
     floats = [a if is_array(a) and a.dtype == bool else precision.cast(a) for a in leaves]
@@ -29,10 +31,14 @@ def read_predictors(x: PyTree, precision: Precision) -> tuple[list[Any], tuple[b
 
 
 def as_indices(leaves: Sequence[Array], indices: Sequence[bool]) -> list[Array]:
-    return [jnp.asarray(leaf).astype(int) if index else leaf for leaf, index in zip(leaves, indices)]
+    return [
+        jnp.asarray(leaf).astype(int) if index else leaf for leaf, index in zip(leaves, indices)
+    ]
 
 
-def with_fewest_indices(attempt: Callable[[tuple[bool, ...]], T], integers: tuple[bool, ...]) -> tuple[T, tuple[bool, ...]]:
+def with_fewest_indices(
+    attempt: Callable[[tuple[bool, ...]], T], integers: tuple[bool, ...]
+) -> tuple[T, tuple[bool, ...]]:
     """Call `attempt`, keeping as integers only the leaves that it fails without."""
     indices, result = integers, None
     for i in [i for i, is_integer in enumerate(integers) if is_integer]:

@@ -15,7 +15,9 @@ from ._pytree import PyTree, is_array, is_traced
 
 def read_region(bounds: Any, precision: Precision) -> tuple[PyTree, PyTree]:
     """Finite `(lower, upper)` as two trees of equal shapes, which are the shapes of x."""
-    lower, upper = (as_arrays(_as_vector(side), "bounds") for side in sides(bounds, None, pairs=True))
+    lower, upper = (
+        as_arrays(_as_vector(side), "bounds") for side in sides(bounds, None, pairs=True)
+    )
     if lower is None or upper is None:
         raise ValueError("bounds must give a finite lower and upper side to draw points between")
     if is_number(lower) or is_array(lower):
@@ -29,7 +31,9 @@ def read_region(bounds: Any, precision: Precision) -> tuple[PyTree, PyTree]:
         xp = jnp if is_traced((side, other)) else np
         if xp is np and not np.isfinite(side).all():
             raise ValueError("bounds must be finite, to draw points between them")
-        return xp.broadcast_to(precision.cast(side), np.broadcast_shapes(np.shape(side), np.shape(other)))
+        return xp.broadcast_to(
+            precision.cast(side), np.broadcast_shapes(np.shape(side), np.shape(other))
+        )
 
     return jax.tree.map(widen, lower, upper), jax.tree.map(widen, upper, lower)
 
@@ -57,15 +61,17 @@ def _sobol(count: int, dimension: int) -> np.ndarray:
     return qmc.Sobol(dimension, rng=0).random_base2((count - 1).bit_length())[:count]
 
 
-def sobol_points(lower: PyTree, upper: PyTree, count: int, key: Any) -> PyTree:
+def sobol_points(region: tuple[PyTree, PyTree], count: int, key: Any) -> PyTree:
     """`count` stacked points. A key shifts them all, around the box, by one random amount."""
-    (lows, structure), highs = jax.tree.flatten(lower), jax.tree.leaves(upper)
+    (lows, structure), highs = jax.tree.flatten(region[0]), jax.tree.leaves(region[1])
     edges = np.cumsum([low.size for low in lows])
     unit = _sobol(count, int(edges[-1]))
     if key is not None:
         shift = jax.random.uniform(as_key(key), unit.shape[1:])
         unit = (unit.copy() + (shift if is_traced(shift) else np.asarray(shift))) % 1
     return structure.unflatten(
-        (low + (high - low) * unit[:, end - low.size : end].reshape(count, *low.shape)).astype(low.dtype)
+        (low + (high - low) * unit[:, end - low.size : end].reshape(count, *low.shape)).astype(
+            low.dtype
+        )
         for low, high, end in zip(lows, highs, edges)
     )

@@ -16,9 +16,9 @@ from ._loop import Solution
 from ._losses import ROBUST
 from ._methods.choose import choose_method
 from ._objective import Squares
-from ._result import History
 from ._params import Parameters
-from ._pytree import PyTree, is_traced, split
+from ._pytree import PyTree, is_traced
+from ._result import History
 from ._slices import solve_in_slices
 from ._solve import solve, solve_now
 from ._status import ConvergenceWarning, Status
@@ -53,7 +53,9 @@ def configure(
         tol = tol.astype(dtype) if is_traced(tol) else np.asarray(tol, dtype)
     limits = read_limits(options.bounds, options.fixed, start, pairs=not residuals)
     prox = _trace_prox(options.prox, start, limits is not None)
-    settings = Settings(np.True_, start.leaves, limits, prox, None, tol, np.int32(0), start.layout, 0)
+    settings = Settings(
+        np.True_, start.leaves, limits, prox, None, tol, np.int32(0), start.layout, 0
+    )
     method = choose_method(options.method, start, options.prox, residuals, make_job(settings).task)
 
     steps = method.default_max_steps if options.max_steps is None else options.max_steps
@@ -70,11 +72,15 @@ def configure(
 def loss_scale(loss: str | None, scale: Any, start: Parameters) -> Any:
     if loss not in ROBUST:
         return None
-    return scale.astype(start.layout.dtype) if is_traced(scale) else np.asarray(scale, start.layout.dtype)
+    return (
+        scale.astype(start.layout.dtype)
+        if is_traced(scale)
+        else np.asarray(scale, start.layout.dtype)
+    )
 
 
 def whole_number(value: Any, name: str, least: int) -> int:
-    is_real = isinstance(value, numbers.Real | np.ndarray | jax.Array) and not np.ndim(value)
+    is_real = isinstance(value, numbers.Real) or getattr(value, "shape", None) == ()
     if not (is_real and value >= least and value % 1 == 0):
         raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}")
     return int(value)
@@ -93,20 +99,27 @@ def _trace_prox(prox: Prox | None, start: Parameters, limited: bool) -> TracedPr
         return jax.tree.leaves(prox.apply(structure.unflatten(leaves), step))
 
     step = np.zeros((), start.layout.dtype)
-    penalty = trace(lambda leaves: jnp.asarray(prox.penalty(structure.unflatten(leaves))), start.leaves)
+    penalty = trace(
+        lambda leaves: jnp.asarray(prox.penalty(structure.unflatten(leaves))), start.leaves
+    )
     return TracedProx(trace(apply, start.leaves, step), penalty)
 
 
-def run(job: Job, progress: bool | None, callback: Callable[[Solution], Any] | None) -> Solution:
+def run(
+    job: Job, progress: bool | None, callback: Any, present: Callable[[Solution], Any]
+) -> Solution:
+    """Solve the job. `present` makes the result that a `callback` sees."""
     if is_traced(job):
         if callback is not None:
-            raise TypeError("callback runs on the host, so it cannot be used under jit, vmap or grad")
+            raise TypeError(
+                "callback runs on the host, so it cannot be used under jit, vmap or grad"
+            )
         return solve(job)
     settings = job.settings
     work = (job.work + settings.method.workspace(settings.layout.size, 0)) * int(settings.max_steps)
     with jax.core.eval_context():  # a problem with no tracer in it is solved now, even inside jit
         if progress or callback or work > _UNINTERRUPTED_WORK:
-            return solve_in_slices(job, progress, callback)
+            return solve_in_slices(job, progress, callback and (lambda s: callback(present(s))))
         return solve_now(job)
 
 
@@ -126,22 +139,33 @@ def _head(entries: Any, count: int) -> Any:
     return jax.device_put(head) if isinstance(entries, jax.Array) else head
 
 
-def explain_start(job: Job, solution: Solution, name: str, shape: tuple[int, ...] | None = None) -> None:
+def explain_start(
+    job: Job, solution: Solution, name: str, shape: tuple[int, ...] | None = None
+) -> None:
     """Raise if a least-squares job could not start, and name the row at fault.
 
     For a fit, `shape` is that of the data, and a value that is not finite is an error too.
     """
-    if is_traced(solution.status) or int(solution.status) != Status.NON_FINITE or solution.nfev != 1:
+    if (
+        is_traced(solution.status)
+        or int(solution.status) != Status.NON_FINITE
+        or solution.nfev != 1
+    ):
         return
     task = job.task()
-    values, rows = cast(Squares, task.objective).jacobian(task.start)
-    rows = np.where(task.box.fixed[:, None], 0, rows) if task.box else np.asarray(rows)
+    values, columns = cast(Squares, task.objective).jacobian(task.start)
+    rows = np.where(task.box.fixed[:, None], 0, columns) if task.box else np.asarray(columns)
     bad_values, bad_slopes = ~np.isfinite(values), ~np.isfinite(rows).all(axis=0)
     if bad_values.any() and shape is None:
         return
     for bad, what, remedy in (
         (bad_values, f"{name} is", "Choose a start, or bounds, where it is defined."),
-        (bad_slopes, f"the derivative of {name} is", "If it takes a power, root or log of 0 there, leave the row out or move that 0 slightly, as in jnp.maximum(x, 1e-300)."),
+        (
+            bad_slopes,
+            f"the derivative of {name} is",
+            "If it takes a power, root or log of 0 there, leave the row out "
+            "or move that 0 slightly, as in jnp.maximum(x, 1e-30).",
+        ),
     ):
         if bad.any():
             shape = shape or bad.shape

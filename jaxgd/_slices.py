@@ -38,15 +38,23 @@ def _finish(job: Job, run: Run) -> Solution:
     return _loop.finish(job, job.task(), run)
 
 
-def solve_in_slices(job: Job, progress: bool | None, callback: Callable[[Solution], Any] | None) -> Solution:
+def solve_in_slices(
+    job: Job, progress: bool | None, callback: Callable[[Solution], Any] | None
+) -> Solution:
     job = jax.device_put(job)
     run, steps, ticks, nit, nfev = _start(job), int(job.settings.max_steps), 4, 0, 0
     with bar(steps, progress, "step") as shown, deferred_interrupt() as stop:
         while run.status == Status.RUNNING and not stop.is_set():
             began, last = time.perf_counter(), nit + 1 if callback else steps + 1
-            run = _advance(job, run, np.int32(min(last, 2**31 - 1)), np.int32(min(nfev + ticks, 2**31 - 1)))
+            run = _advance(
+                job, run, np.int32(min(last, 2**31 - 1)), np.int32(min(nfev + ticks, 2**31 - 1))
+            )
             before, nit, nfev = nit, int(run.nit), int(run.nfev)
-            ticks = int(np.clip(ticks * SLICE_SECONDS / (time.perf_counter() - began), 1, min(16 * ticks, 2**30)))
+            ticks = int(
+                np.clip(
+                    ticks * SLICE_SECONDS / (time.perf_counter() - began), 1, min(16 * ticks, 2**30)
+                )
+            )
             shown.set_postfix(fun=float(run.here.value), refresh=False)
             shown.update(nit - before)
             if callback and nit > before and callback(_finish(job, run._replace(history=None))):

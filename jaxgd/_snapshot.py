@@ -24,8 +24,16 @@ T = TypeVar("T")
 _MOST_VALUES = 300
 _MOST_BYTES = 2**17
 _PURE_PACKAGES = frozenset({"jax", "jaxgd", "jaxlib", "math", "optax"})
-_PURE_NAMES = "abs all any bool complex dict enumerate float int isinstance len list map max min pow range reversed round slice sorted str sum tuple zip"
-_PURE = [getattr(builtins, name) for name in _PURE_NAMES.split()]
+_BUILTINS = """abs all any bool complex dict enumerate float int isinstance len list map max min pow
+range reversed round slice sorted str sum tuple zip"""
+_NUMPY = (
+    "arange array asarray eye float32 float64 full linspace logspace mean ones stack std sum zeros"
+)
+_PURE = {
+    id(getattr(module, name))
+    for module, names in ((builtins, _BUILTINS), (np, _NUMPY))
+    for name in names.split()
+}
 _PLAIN = (type(None), bool, int, str, bytes, range, type(...), jax.ShapeDtypeStruct, np.dtype)
 
 
@@ -56,7 +64,7 @@ class _Snapshot:
 
     def of(self, value: Any) -> Hashable:
         self.budget -= 1
-        kind = type(value)
+        kind: Any = type(value)
         if self.budget < 0 or isinstance(value, jax.core.Tracer):
             raise _Opaque
         if isinstance(value, _PLAIN):
@@ -70,18 +78,26 @@ class _Snapshot:
         if kind is np.ndarray or isinstance(value, np.generic | jax.Array):
             if value.nbytes > _MOST_BYTES or value.dtype == object:
                 raise _Opaque
-            return Identity(value) if isinstance(value, jax.Array) else (value.dtype, value.shape, value.tobytes())
+            return (
+                Identity(value)
+                if isinstance(value, jax.Array)
+                else (value.dtype, value.shape, value.tobytes())
+            )
         if kind is types.FunctionType:
             return self.of_function(value)
         if kind is functools.partial:
             return self.of((value.func, value.args, value.keywords))
         if kind is types.ModuleType and _package(value.__name__) in _PURE_PACKAGES:
             return value
-        if kind is np.ufunc or any(value is pure for pure in _PURE):
+        if kind is np.ufunc or id(value) in _PURE:
             return value
         if callable(value) and _is_ours(value) and _is_importable(value):
             return Identity(value)
-        if _package(kind.__module__) == "jaxgd" and not isinstance(value, _Opaque):
+        if (
+            _package(kind.__module__) == "jaxgd"
+            and hasattr(value, "__dict__")
+            and not isinstance(value, _Opaque)
+        ):
             return kind, self.of(vars(value))
         raise _Opaque
 
@@ -101,7 +117,11 @@ class _Snapshot:
 def _look_up(fun: types.FunctionType, name: str, attribute: str | None) -> Any:
     """A global or, as in `np.pi` or `config.rate`, the one attribute of a module that is read."""
     value = fun.__globals__.get(name, getattr(builtins, name, _Opaque()))
-    if type(value) is types.ModuleType and attribute and _package(value.__name__) not in _PURE_PACKAGES:
+    if (
+        type(value) is types.ModuleType
+        and attribute
+        and _package(value.__name__) not in _PURE_PACKAGES
+    ):
         return vars(value).get(attribute, _Opaque())
     return value
 

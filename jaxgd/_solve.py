@@ -42,25 +42,40 @@ def solve_now(job: Job) -> Solution:
 
 
 def _shapes(structure: PyTreeDef, avals: Any, axes: tuple[Axis, ...]) -> Solution:
-    return _engine.solution_shapes(structure, _engine.one_problem(avals, axes), jax.enable_x64.value)
+    return _engine.solution_shapes(
+        structure, _engine.one_problem(avals, axes), jax.enable_x64.value
+    )
 
 
-@functools.partial(jax.jit, static_argnames=("structure", "axes"), compiler_options=_kernel.COMPILER_OPTIONS)
+@functools.partial(
+    jax.jit, static_argnames=("structure", "axes"), compiler_options=_kernel.COMPILER_OPTIONS
+)
 def _compiled(*leaves: Array, structure: PyTreeDef, axes: tuple[Axis, ...]) -> Sequence[Array]:
     return solve_p.bind(*leaves, structure=structure, axes=axes)
 
 
-def _abstract(*avals: Any, structure: PyTreeDef, axes: tuple[Axis, ...]) -> tuple[list[Any], set[Any]]:
+def _abstract(
+    *avals: Any, structure: PyTreeDef, axes: tuple[Axis, ...]
+) -> tuple[list[Any], set[Any]]:
     shapes, batch = _shapes(structure, avals, axes), tuple(axis.size for axis in axes)
     history = sum(s.size * s.dtype.itemsize for s in jax.tree.leaves(shapes.history))
     require_history_memory(math.prod(batch) * history)
-    return [jax.core.ShapedArray(batch + s.shape, s.dtype) for s in jax.tree.leaves(shapes)], _effects(structure)
+    return [
+        jax.core.ShapedArray(batch + s.shape, s.dtype) for s in jax.tree.leaves(shapes)
+    ], _effects(structure)
 
 
 def _effects(structure: PyTreeDef) -> set[Any]:
     """Those of the job's traced functions, such as a `jax.debug.print` in the objective."""
-    nodes = jax.tree.leaves(structure.unflatten([0] * structure.num_leaves), lambda a: isinstance(a, Traced))
-    return {effect for node in nodes if isinstance(node, Traced) for effect in node.program.jaxpr.effects}
+    nodes = jax.tree.leaves(
+        structure.unflatten([0] * structure.num_leaves), lambda a: isinstance(a, Traced)
+    )
+    return {
+        effect
+        for node in nodes
+        if isinstance(node, Traced)
+        for effect in node.program.jaxpr.effects
+    }
 
 
 def _lowering(on_cpu: bool) -> Any:
@@ -71,56 +86,85 @@ def _lowering(on_cpu: bool) -> Any:
 
 
 def _add_axis(
-    leaves: Sequence[Array], dims: Sequence[int | None], *, structure: PyTreeDef, axes: tuple[Axis, ...]
+    leaves: Sequence[Array],
+    dims: Sequence[int | None],
+    *,
+    structure: PyTreeDef,
+    axes: tuple[Axis, ...],
 ) -> tuple[Sequence[Array], list[int]]:
     moved = [a if d is None else jnp.moveaxis(a, d, 0) for a, d in zip(leaves, dims)]
     mapped = tuple(d is not None for d in dims)
 
-    rows = max((jax.typeof(a) for a, m in zip(moved, mapped) if m), key=lambda a: a.sharding.mesh.size)
+    rows = max(
+        (jax.typeof(a) for a, m in zip(moved, mapped) if m), key=lambda a: a.sharding.mesh.size
+    )
     mesh = rows.sharding.mesh
     names = rows.sharding.spec[0] if mesh.explicit_axes else mesh.axis_names
     if names and not mesh.manual_axes and (mesh.explicit_axes or rows.shape[0] % mesh.size == 0):
-        outputs = _on_each_device(moved, mapped, structure, axes, NamedSharding(mesh, PartitionSpec(names)))
+        outputs = _on_each_device(
+            moved, mapped, structure, axes, NamedSharding(mesh, PartitionSpec(names))
+        )
     else:
         outputs = _bind_mapped(moved, mapped, structure, axes)
     return outputs, [0] * len(outputs)
 
 
-def _bind_mapped(leaves: list[Array], mapped: tuple[bool, ...], structure: PyTreeDef, axes: tuple[Axis, ...]) -> Sequence[Array]:
+def _bind_mapped(
+    leaves: list[Array], mapped: tuple[bool, ...], structure: PyTreeDef, axes: tuple[Axis, ...]
+) -> Sequence[Array]:
     outer = Axis(len(leaves[mapped.index(True)]), mapped)
     return solve_p.bind(*leaves, structure=structure, axes=(outer, *axes))
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3, 4))
 def _on_each_device(
-    leaves: list[Array], mapped: tuple[bool, ...], structure: PyTreeDef, axes: tuple[Axis, ...], rows: NamedSharding
+    leaves: list[Array],
+    mapped: tuple[bool, ...],
+    structure: PyTreeDef,
+    axes: tuple[Axis, ...],
+    rows: NamedSharding,
 ) -> Sequence[Array]:
     """Give each device its own rows of a sharded batch. Left to itself, XLA would gather them."""
     specs = [rows.spec if m else PartitionSpec() for m in mapped]
     if rows.mesh.explicit_axes:
         leaves = [jax.reshard(a, rows.update(spec=spec)) for a, spec in zip(leaves, specs)]
     local = functools.partial(_bind_mapped, mapped=mapped, structure=structure, axes=axes)
-    return jax.shard_map(local, mesh=rows.mesh, in_specs=(specs,), out_specs=rows.spec, check_vma=False)(leaves)
+    return jax.shard_map(
+        local, mesh=rows.mesh, in_specs=(specs,), out_specs=rows.spec, check_vma=False
+    )(leaves)
 
 
 def _jvp(
-    leaves: Sequence[Array], tangents: Sequence[Any], *, structure: PyTreeDef, axes: tuple[Axis, ...]
+    leaves: Sequence[Array],
+    tangents: Sequence[Any],
+    *,
+    structure: PyTreeDef,
+    axes: tuple[Axis, ...],
 ) -> tuple[Sequence[Array], list[Any]]:
     outputs = solve_p.bind(*leaves, structure=structure, axes=axes)
     given = [None if isinstance(t, ad.Zero) else t for t in tangents]
     moved = iter(_tangents(list(leaves), given, outputs, structure=structure, axes=axes))
-    return outputs, [next(moved) if is_inexact(a) else ad.Zero(jax.typeof(a).to_tangent_aval()) for a in outputs]
+    return outputs, [
+        next(moved) if is_inexact(a) else ad.Zero(jax.typeof(a).to_tangent_aval()) for a in outputs
+    ]
 
 
 @functools.partial(jax.jit, static_argnames=("structure", "axes"))
 def _tangents(
-    leaves: list[Array], tangents: list[Any], outputs: Sequence[Array], *, structure: PyTreeDef, axes: tuple[Axis, ...]
+    leaves: list[Array],
+    tangents: list[Any],
+    outputs: Sequence[Array],
+    *,
+    structure: PyTreeDef,
+    axes: tuple[Axis, ...],
 ) -> list[Array]:
     result = jax.tree.structure(_shapes(structure, map(jax.typeof, leaves), axes))
 
     def one(pairs: list[tuple[Array, Any]], outputs: Sequence[Array]) -> list[Array]:
         given = {i: tangent for i, (_, tangent) in enumerate(pairs) if tangent is not None}
-        moved = _implicit.tangent(structure, [leaf for leaf, _ in pairs], given, result.unflatten(outputs))
+        moved = _implicit.tangent(
+            structure, [leaf for leaf, _ in pairs], given, result.unflatten(outputs)
+        )
         return [t for t in jax.tree.leaves(moved) if is_inexact(t)]
 
     return _engine.over_axes(one, axes, extra=1)(list(zip(leaves, tangents)), outputs)

@@ -52,7 +52,9 @@ def confirmed(near: Nearness, task: Task, point: Point, scales: Scales) -> Nearn
     def check() -> Nearness:
         way = jnp.abs(point.x - task.start)
         drop = jnp.abs(scales.first_value - point.value)
-        is_flat = dot(way, jnp.abs(task.free(point, point.grad))) <= task.eps**0.25 * drop + noise(point.value, task.eps)
+        is_flat = dot(way, jnp.abs(task.free(point, point.grad))) <= task.eps**0.25 * drop + noise(
+            point.value, task.eps
+        )
         return near.provided(is_flat | (length(way) <= task.eps**0.4 * scales.reach))
 
     return lax.cond(near.close, check, lambda: near)
@@ -66,7 +68,7 @@ def nearness(point: Point, step: Array, gain: Array, scales: Scales, eps: float)
     def judge() -> Nearness:
         distance = length(step)
         settled = (
-            ((gain <= eps * size) & (distance <= eps**0.5 * scales.reach))
+            ((gain <= eps * size) & (distance <= max(1e-8, 100 * eps) * scales.reach))
             # Where the minimum is 0 the gain is never small beside the value, so look at x ...
             | every(jnp.abs(step) <= eps**0.8 * x)
             # ... and where x is 0 too, only the way that we came gives a scale.

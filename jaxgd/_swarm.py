@@ -1,13 +1,11 @@
 """`particle_swarm`: a global search that needs no gradient, then a local polish."""
 
-import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from . import _kernel, _precision, _settings
@@ -17,7 +15,6 @@ from ._minimize import Minimisation, as_result, build_job
 from ._multistart import solve_from
 from ._params import Parameters
 from ._precision import Precision
-from ._pytree import PyTree, select
 from ._region import as_key, raw_bounds, read_region
 from ._result import History, Result
 from ._settings import Options, whole_number
@@ -68,10 +65,19 @@ def particle_swarm(
         job = build_job(fun, start, args, Options(bounds=region, max_steps=200), precision, has_aux)
         smooth = polish and _has_gradient(job)
         if not smooth:
-            job = build_job(lambda x, *args: fun(lax.stop_gradient(x), *args), start, args, Options("gd", region, max_steps=0), precision, has_aux)
+            job = build_job(
+                lambda x, *args: fun(lax.stop_gradient(x), *args),
+                start,
+                args,
+                Options("gd", region, max_steps=0),
+                precision,
+                has_aux,
+            )
         return (job, as_key(key)), (start, smooth)
 
-    precision, (job, seed), (start, smooth) = _precision.prepare(build, raw_bounds(bounds), args, dtype)
+    precision, (job, seed), (start, smooth) = _precision.prepare(
+        build, raw_bounds(bounds), args, dtype
+    )
     n, itemsize = start.layout.size, start.layout.dtype.itemsize
     count = 10 + 6 * min(n, 30) if particles is None else whole_number(particles, "particles", 4)
     steps = 100 + 90 * min(n, 50) if max_steps is None else whole_number(max_steps, "max_steps", 1)
@@ -102,21 +108,35 @@ def _has_gradient(job: Minimisation) -> bool:
     return _can_differentiate(structure, tuple(map(shape_of, leaves)))
 
 
-@functools.partial(jax.jit, static_argnames=("count", "smooth", "entries"), compiler_options=_kernel.COMPILER_OPTIONS)
-def _search(job: Minimisation, key: Array, steps: Array, count: int, smooth: bool, entries: int) -> Solution:
+@functools.partial(
+    jax.jit,
+    static_argnames=("count", "smooth", "entries"),
+    compiler_options=_kernel.COMPILER_OPTIONS,
+)
+def _search(
+    job: Minimisation, key: Array, steps: Array, count: int, smooth: bool, entries: int
+) -> Solution:
     layout, task = job.settings.layout, lax.stop_gradient(job).task()
     points, flight = fly(task, key, steps, count, entries)
     # Every particle is polished: the best point so far need not lie in the deepest basin.
-    runs = jax.vmap(lambda x: solve_from(job, layout.unflatten(x)))(points if smooth else points[:1])
+    runs = jax.vmap(lambda x: solve_from(job, layout.unflatten(x)))(
+        points if smooth else points[:1]
+    )
     values = jnp.where(jnp.isfinite(runs.fun) & (runs.status != Status.DIVERGED), runs.fun, jnp.inf)
     is_level = values - jnp.min(values) <= task.eps**0.7 * jnp.abs(values)
     polished = _kernel.take(runs, jnp.argmin(jnp.where(runs.success & is_level, -jnp.inf, values)))
     settled = jnp.isfinite(flight.best_value) & (flight.last_gain < 0.8 * steps)
     converged = (polished.success & smooth) | settled
-    status = jnp.where(converged, Status.CONVERGED, jnp.where(jnp.isfinite(polished.fun), Status.MAX_STEPS, Status.NON_FINITE))
+    status = jnp.where(
+        converged,
+        Status.CONVERGED,
+        jnp.where(jnp.isfinite(polished.fun), Status.MAX_STEPS, Status.NON_FINITE),
+    )
     history = None
     if flight.history is not None:
-        path, values = _kernel.put(flight.history, (layout.flatten(polished.x), polished.fun), steps)
+        path, values = _kernel.put(
+            flight.history, (layout.flatten(polished.x), polished.fun), steps
+        )
         history = History(layout.unflatten(path), values, jnp.full_like(values, jnp.nan))
     return polished._replace(
         grad=polished.grad if smooth else [jnp.full_like(g, jnp.nan) for g in polished.grad],

@@ -56,7 +56,9 @@ def fly(task: Task, key: Array, steps: Array, count: int, entries: int) -> tuple
         best = jnp.where(value < flight.best_value, point, flight.best)
         best_value = jnp.minimum(value, flight.best_value)
         # A swarm that has gathered in one place has nothing more to find, so it starts again.
-        gathered = (jnp.max(swarm.values) - value <= margin) | (jnp.max(jnp.abs(swarm.points - point)) < 1e-5)
+        gathered = (jnp.max(swarm.values) - value <= margin) | (
+            jnp.max(jnp.abs(swarm.points - point)) < 1e-5
+        )
         return Flight(
             swarm._replace(values=jnp.where(gathered, jnp.inf, swarm.values)),
             best,

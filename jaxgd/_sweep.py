@@ -1,6 +1,5 @@
 """`sweep_learning_rate`: gradient descent at many rates, in one batch."""
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -45,9 +44,13 @@ class Sweep:
         runs = jax.tree.map(np.asarray, self.runs)
         values = runs.history.fun
         start, latest = values[..., 0], values[..., -4:].max(axis=-1)
-        grows = (latest > start) & (latest > 2 * np.abs(values[..., : values.shape[-1] // 2 + 1]).max(axis=-1))
+        grows = (latest > start) & (
+            latest > 2 * np.abs(values[..., : values.shape[-1] // 2 + 1]).max(axis=-1)
+        )
         failed = np.isin(runs.status, [Status.DIVERGED, Status.NON_FINITE]) | grows
-        unsteady = (runs.oscillation > OSCILLATING) | (np.mean(np.diff(values) > 0, axis=-1) > OSCILLATING)
+        unsteady = (runs.oscillation > OSCILLATING) | (
+            np.mean(np.diff(values) > 0, axis=-1) > OSCILLATING
+        )
         return VERDICTS[np.select([runs.success, failed, unsteady], [1, 3, 2], 0)]
 
     def __repr__(self) -> str:
@@ -55,7 +58,11 @@ class Sweep:
             return "Sweep(...)"
         rates, verdicts = np.asarray(self.rates), self.verdicts
         chosen = [(verdict, rates[verdicts == verdict]) for verdict in VERDICTS]
-        lines = [f"  {v:<10} {r.min():.3g} to {r.max():.3g} ({len(r)} rates)" for v, r in chosen if len(r)]
+        lines = [
+            f"  {v:<10} {r.min():.3g} to {r.max():.3g} ({len(r)} rates)"
+            for v, r in chosen
+            if len(r)
+        ]
         return "\n".join([f"Sweep: the best learning rate is {self.best:.3g}", *lines])
 
 
@@ -100,7 +107,9 @@ def sweep_learning_rate(
             return tried[jnp.where(jnp.any(runs.success), by_steps, by_value)], tried, runs
 
         given = None if rates is None else as_array(rates, "rates").astype(start.layout.dtype)
-        if given is not None and (given.ndim != 1 or not given.size or not (is_traced(given) or np.all(given > 0))):
+        if given is not None and (
+            given.ndim != 1 or not given.size or not (is_traced(given) or np.all(given > 0))
+        ):
             raise ValueError("rates must be a sequence of positive numbers")
         return (trace(sweep, given), given), start
 
@@ -116,5 +125,7 @@ def _default_rates(job: Minimisation) -> Array:
     rate = first_rate(here, here.grad, task.eps)
     near = task.complete(task.objective.evaluate(task.feasible(here.x - rate / 10 * here.grad)))
     inverse_curvature = length(near.x - here.x) / length(near.grad - here.grad)
-    middle = jnp.where((inverse_curvature > 0) & (inverse_curvature < 100 * rate), inverse_curvature, rate)
+    middle = jnp.where(
+        (inverse_curvature > 0) & (inverse_curvature < 100 * rate), inverse_curvature, rate
+    )
     return middle * np.logspace(-4, 2, 49, dtype=here.x.dtype)

@@ -67,7 +67,7 @@ class Task:
     @classmethod
     def of(cls, objective: Objective, settings: Settings, status: Any = Status.RUNNING) -> "Task":
         start = settings.layout.flatten(settings.start)
-        box = settings.limits and settings.limits.box(settings.layout, start)
+        box = settings.limits.box(settings.layout, start) if settings.limits else None
         status = jnp.where(settings.wanted, status, Status.STOPPED)
         if box:
             status = jnp.where(jnp.all(box.lower <= box.upper), status, Status.BAD_INPUT)

@@ -117,7 +117,9 @@ def _make_jaxpr(fun: Callable[..., PyTree], shapes: PyTree) -> tuple[ClosedJaxpr
 def restore(outputs: PyTree) -> PyTree:
     """Unwrap the outputs of a traced function that are not arrays."""
     return jax.tree.map(
-        lambda a: a.value if isinstance(a, _Static) else a, outputs, is_leaf=lambda a: isinstance(a, _Static)
+        lambda a: a.value if isinstance(a, _Static) else a,
+        outputs,
+        is_leaf=lambda a: isinstance(a, _Static),
     )
 
 

@@ -1,8 +1,6 @@
 """`train`: shuffled minibatch descent. The host checks the input and runs the compiled epochs."""
 
 import dataclasses
-import inspect
-import math
 import time
 import warnings
 from collections.abc import Callable
@@ -12,24 +10,23 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jax import Array
 from jax.sharding import Mesh, NamedSharding
 
 from . import _precision
-from ._arguments import explained
 from ._bounds import read_fixed
 from ._data import as_arrays, refuse_gaps, refuse_misaligned
-from ._epochs import Record, State, Trainer, run_epochs, validation_batch
-from ._minimize import as_scalar
-from ._optimizer import Optimizer, is_transformation
+from ._epochs import Record, State, Trainer, run_epochs
+from ._optimizer import is_transformation
 from ._params import Parameters, with_float_numbers
 from ._precision import Precision
 from ._progress import bar, deferred_interrupt
 from ._pytree import PyTree, is_array, is_traced, record, split
 from ._region import as_key
 from ._settings import whole_number
+from ._snapshot import reuse
 from ._status import ConvergenceWarning, Status, describe
-from ._trace import Traced, run_traced, shape_of, trace
+from ._trace import run_traced, shape_of
+from ._training_step import Recipe, trace_training
 
 SLICE_SECONDS = 0.2
 _SLICE_EPOCHS = 256
@@ -72,14 +69,18 @@ class TrainResult:
     @property
     def message(self) -> str:
         """What happened and what to try. For a batch, a count of the statuses."""
-        return describe(self.status) if np.ndim(self.status) else _MESSAGES[Status(int(self.status))]
+        return (
+            describe(self.status) if np.ndim(self.status) else _MESSAGES[Status(int(self.status))]
+        )
 
     def __repr__(self) -> str:
         if is_traced(self) or not is_array(self.status):
             return "TrainResult(...)"
         if np.ndim(self.status) or not len(self.history.loss):
             return f"TrainResult: {self.message}"
-        return f"TrainResult: {self.message}\n  epochs: {self.epochs}, loss: {self.history.loss[-1]:.6g}"
+        return (
+            f"TrainResult: {self.message} Loss {self.history.loss[-1]:.6g} in epoch {self.epochs}."
+        )
 
 
 def train(
@@ -133,63 +134,58 @@ def train(
     >>> print(f"{t.params:.3f}")
     3.000
     """
-    batch_size, epochs = whole_number(batch_size, "batch_size", 1), whole_number(epochs, "epochs", 0)
+    batch_size, epochs = (
+        whole_number(batch_size, "batch_size", 1),
+        whole_number(epochs, "epochs", 0),
+    )
     if validation is None and (patience is not None or validation_loss is not None):
         raise ValueError("patience and validation_loss need validation data")
     patience = None if patience is None else whole_number(patience, "patience", 1)
     optimizer = optax.adam(1e-3) if optimizer is None else optimizer
     if not is_transformation(optimizer):
-        raise TypeError(f"optimizer must be an optax transformation such as optax.adam(1e-3), not {optimizer!r}")
+        raise TypeError(
+            f"optimizer must be an optax transformation such as optax.adam(1e-3), not {optimizer!r}"
+        )
     if resume is not None and model_state is None:
         model_state = resume.model_state
 
     def build(precision: Precision) -> tuple[tuple[Trainer, State], Any]:
         start = Parameters(params, "params", precision)
         start.require_finite()
-        rule, masks = Optimizer(optimizer, start, "optimizer"), read_fixed(fixed, start.tree)
-        state_leaves, join_state = split(with_float_numbers(model_state, "model_state", precision))
-        rows, join_rows = _read_rows(data, "data", precision)
-
-        def evaluator(fun: Callable[..., Any], name: str, join: Callable[..., PyTree]) -> Callable[..., Any]:
-            call = _standard_form(fun, name, model_state is not None, has_aux)
-
-            def evaluate(leaves: list[Array], state: list[Array], batch: list[Array], key: Array) -> Any:
-                value, new, aux = call(start.join(leaves), join(batch), jax.random.wrap_key_data(key, impl=impl), join_state(state))
-                return value, (split(new)[0], aux)
-
-            return evaluate
-
+        carried = with_float_numbers(model_state, "model_state", precision)
+        rows = _read_rows(data, "data", precision)
+        held_out = None if validation is None else _read_rows(validation, "validation", precision)
         seed = as_key(key)
-        impl, evaluate = jax.random.key_impl(seed), evaluator(loss, "loss", join_rows)
-        first = State.first(start.leaves, state_leaves, None, jax.random.key_data(seed), patience is not None)
-        init = trace(rule.init, start.leaves)
-        inner = first.leaves, first.model_state
+        recipe = Recipe(
+            loss,
+            validation_loss,
+            optimizer,
+            read_fixed(fixed, start.tree),
+            has_aux,
+            batch_size,
+            str(jax.random.key_impl(seed)),
+        )
+        bits = jax.random.key_data(seed)
+        shapes = jax.tree.map(
+            lambda a: shape_of(a) if is_array(a) else a, (carried, rows, held_out, bits)
+        )
+        outline = start.join(list(map(shape_of, start.leaves)))
+        program = reuse(lambda: trace_training(recipe, start, *shapes), recipe, outline, shapes)
 
-        def step(leaves: list[Array], state: list[Array], tuned: PyTree, batch: list[Array], key: Array) -> Any:
-            def objective(leaves: list[Array]) -> Any:
-                return evaluate(leaves, state, batch, key)
+        state_leaves, join_state = split(carried)
+        trainer = Trainer(
+            program, split(rows)[0], split(held_out)[0], patience, batch_size, recipe.key_impl
+        )
+        state = State.first(
+            start.leaves, state_leaves, program.init.outputs, bits, patience is not None
+        )
+        if resume is None:
+            state = dataclasses.replace(state, optimizer=run_traced(program.init, start.leaves))
+        return (trainer, _resumed(resume.state, state) if resume else state), (start, join_state)
 
-            (value, (new_state, aux)), grads = jax.value_and_grad(objective, has_aux=True)(leaves)
-            grads = [_unless(m, jnp.conj(g), 0) for m, g in zip(masks, grads)]
-            moved, tuned = rule.step(leaves, tuned, value, grads, lambda leaves: objective(leaves)[0])
-            moved = [_unless(m, new, old) for m, new, old in zip(masks, moved, leaves)]
-            return moved, [a.astype(b.dtype) for a, b in zip(new_state, state)], tuned, value, aux
-
-        with explained("loss", loss):
-            steps = _for_each_batch_size(rows, batch_size, lambda batch: trace(step, *inner, init.outputs, batch, first.key))
-        held_out, checks = [], []
-        if validation is not None:
-            held_out, join_held_out = _read_rows(validation, "validation", precision)
-            check = evaluator(validation_loss or loss, "validation_loss", join_held_out)
-            with explained("validation_loss", validation_loss or loss):
-                checks = _for_each_batch_size(held_out, validation_batch(batch_size), lambda batch: trace(lambda *a: check(*a)[0], *inner, batch, first.key))
-        answer = trace(rule.answer, start.leaves, init.outputs)
-        trainer = Trainer(rows, steps, held_out, checks, answer, patience, batch_size, impl)
-        if resume is not None:
-            return (trainer, _resumed(resume.state, dataclasses.replace(first, optimizer=init.outputs))), (start, join_state)
-        return (trainer, dataclasses.replace(first, optimizer=run_traced(init, start.leaves))), (start, join_state)
-
-    precision, (trainer, state), (start, join_state) = _precision.prepare(build, params, data, dtype)
+    precision, (trainer, state), (start, join_state) = _precision.prepare(
+        build, params, data, dtype
+    )
     with precision.scope():
         earlier = [resume.history] if resume else []
         if is_traced((trainer, state)):
@@ -198,27 +194,49 @@ def train(
         else:
             trainer, state = jax.tree.map(_placed, (trainer, state))
             state, slices = _run_from_host(trainer, state, epochs, progress)
-            history = jax.tree.map(lambda *parts: jax.device_put(np.concatenate(parts)), *earlier, *slices)
+            history = jax.tree.map(
+                lambda *parts: jax.device_put(np.concatenate(parts)), *earlier, *slices
+            )
         leaves, kept_state, status, success = trainer.outcome(state)
-        result = precision.deliver(TrainResult(start.join(leaves), join_state(kept_state), history, state.epoch, status, success, state))
+        result = precision.deliver(
+            TrainResult(
+                start.join(leaves),
+                join_state(kept_state),
+                history,
+                state.epoch,
+                status,
+                success,
+                state,
+            )
+        )
     if not is_traced(status) and not success:
         warnings.warn(result.message, ConvergenceWarning, stacklevel=2)
     return result
 
 
-def _run_from_host(trainer: Trainer, state: State, epochs: int, progress: bool | None) -> tuple[State, list[Record]]:
+def _run_from_host(
+    trainer: Trainer, state: State, epochs: int, progress: bool | None
+) -> tuple[State, list[Record]]:
     """Run as many epochs in each call as fit in a moment, so the bar moves and Ctrl-C is heard."""
-    slices, done, count = [], 0, 1
+    slices: list[Record] = []
+    done, count = 0, 1
     sharding = trainer.rows[0].sharding
     if isinstance(sharding, NamedSharding):
         trainer = dataclasses.replace(trainer, by_row=sharding.update(spec=sharding.spec[:1]))
     with bar(epochs, progress, "epoch") as shown, deferred_interrupt() as stop:
-        while not slices or (done < epochs and state.status == Status.RUNNING and not stop.is_set()):
+        while not slices or (
+            done < epochs and state.status == Status.RUNNING and not stop.is_set()
+        ):
             began, before = time.perf_counter(), int(state.epoch)
             state, records = run_epochs(trainer, state, min(count, epochs - done), _SLICE_EPOCHS)
             ran = int(state.epoch) - before
             slices.append(jax.tree.map(lambda a, ran=ran: np.asarray(a)[:ran], records))
-            done, count = done + ran, int(np.clip(count * SLICE_SECONDS / (time.perf_counter() - began), 1, _SLICE_EPOCHS))
+            done, count = (
+                done + ran,
+                int(
+                    np.clip(count * SLICE_SECONDS / (time.perf_counter() - began), 1, _SLICE_EPOCHS)
+                ),
+            )
             if ran:
                 shown.set_postfix(loss=float(slices[-1].loss[-1]), refresh=False)
                 shown.update(ran)
@@ -236,48 +254,16 @@ def _placed(value: Any) -> Any:
     return jax.device_put(value, NamedSharding(mesh, sharding.spec))
 
 
-def _read_rows(data: PyTree, name: str, precision: Precision) -> tuple[list[Any], Callable[..., PyTree]]:
+def _read_rows(data: PyTree, name: str, precision: Precision) -> PyTree:
     refuse_gaps(data, name)
     refuse_misaligned(**{name: data})
     leaves, join = split(as_arrays(data, name))
     lengths = {a.shape[0] if a.ndim else 0 for a in leaves}
     if len(lengths) != 1 or 0 in lengths:
-        raise ValueError(f"{name} must hold arrays with the same number of rows, not shapes {[a.shape for a in leaves]}")
-    return [precision.cast(a) if jnp.issubdtype(a.dtype, jnp.inexact) else a for a in leaves], join
-
-
-def _for_each_batch_size(rows: list[Any], size: int, make: Callable[[list[Any]], Traced]) -> list[Traced | None]:
-    """A traced function for the full batches and one for the rest, or None where there is none."""
-    shapes, count = list(map(shape_of, rows)), len(rows[0])
-    return [
-        make([jax.ShapeDtypeStruct((n, *a.shape[1:]), a.dtype) for a in shapes]) if n else None
-        for n in (size if count >= size else 0, count % size)
-    ]
-
-
-def _standard_form(fun: Callable[..., Any], name: str, stateful: bool, has_aux: bool) -> Callable[..., Any]:
-    """Wrap a loss as (params, batch, key, state) -> (value, new state, aux)."""
-    with explained(name, fun):
-        named = inspect.signature(fun).parameters
-
-    def call(params: PyTree, batch: PyTree, key: Array, state: PyTree) -> tuple[Array, PyTree, PyTree]:
-        extra = ({"key": key} if "key" in named else {}) | ({"model_state": state} if stateful else {})
-        output = fun(params, batch, **extra)
-        if name == "validation_loss":
-            return as_scalar(output[0] if isinstance(output, tuple) else output, name), state, None
-        if not (stateful or has_aux):
-            return as_scalar(output, name), state, None
-        if not isinstance(output, tuple) or len(output) not in (2, 2 + (stateful and has_aux)):
-            raise TypeError(f"with model_state or has_aux, {name} must return a pair (value, ...)")
-        value, rest = output[0], output[1] if len(output) == 2 else output[1:]
-        new, aux = rest if stateful and has_aux else (rest, None) if stateful else (state, rest)
-        return as_scalar(value, name), new, aux
-
-    return call
-
-
-def _unless(frozen: Any, value: Array, otherwise: Any) -> Array:
-    return value if not is_traced(frozen) and not np.any(frozen) else jnp.where(frozen, otherwise, value)
+        raise ValueError(
+            f"{name} must hold arrays with the same number of rows, not {sorted(lengths)}"
+        )
+    return join([precision.cast(a) if jnp.issubdtype(a.dtype, jnp.inexact) else a for a in leaves])
 
 
 def _resumed(state: State, like: State) -> State:
@@ -286,5 +272,7 @@ def _resumed(state: State, like: State) -> State:
         return jax.tree.structure(parts), [np.shape(a) for a in jax.tree.leaves(parts)]
 
     if outline(state) != outline(like):
-        raise ValueError("resume comes from a run with other params, model_state, optimizer or patience")
+        raise ValueError(
+            "resume comes from a run with other params, model_state, optimizer or patience"
+        )
     return dataclasses.replace(state, status=np.int32(Status.RUNNING))

@@ -13,7 +13,7 @@ from ._data import as_array, as_arrays
 from ._fit_result import FitResult
 from ._multistart import MultistartResult
 from ._params import Layout, flat_on_host, is_parameter, names
-from ._pytree import PyTree, split
+from ._pytree import split
 from ._result import Result
 from ._sweep import VERDICTS, Sweep
 from ._train import TrainResult
@@ -53,7 +53,7 @@ def path(
         low, high = points.min(axis=0), points.max(axis=0)
         margin = 0.25 * np.where(high > low, high - low, np.abs(low) + (low == 0))
         limits = np.stack([low - margin, high + margin], axis=1)
-    grids = np.meshgrid(*(np.linspace(*pair, 400 // n) for pair in np.reshape(limits, (n, 2))))
+    grids = np.meshgrid(*(np.linspace(a, b, 400 // n) for a, b in np.reshape(limits, (n, 2))))
     surface = _evaluate(fun, r, args, np.stack([grid.ravel() for grid in grids], axis=1))
     surface = np.ma.masked_invalid(surface.reshape(grids[0].shape))
 
@@ -63,7 +63,9 @@ def path(
         points, labels = np.column_stack([points, values]), (*labels, "objective")
     else:
         levels = np.unique(np.quantile(surface.compressed(), np.linspace(0, 1, 16) ** 2))
-        ax.contourf(*grids, surface, levels, colors=[str(g) for g in np.linspace(0.7, 1, len(levels))])
+        ax.contourf(
+            *grids, surface, levels, colors=[str(g) for g in np.linspace(0.7, 1, len(levels))]
+        )
         ax.contour(*grids, surface, levels, colors=_GREY, linewidths=0.4, linestyles="solid")
         ax.set_ylim(grids[1].min(), grids[1].max())
     ax.set_xlim(grids[0].min(), grids[0].max())
@@ -74,7 +76,9 @@ def path(
 
 
 def convergence(
-    *results: Result | FitResult | TrainResult, labels: Sequence[str] | None = None, ax: Axes | None = None
+    *results: Result | FitResult | TrainResult,
+    labels: Sequence[str] | None = None,
+    ax: Axes | None = None,
 ) -> Axes:
     """How far each run's objective lay above the lowest seen, by step. For training, the losses.
 
@@ -85,26 +89,55 @@ def convergence(
     """
     if not results or (labels is not None and len(labels) != len(results)):
         raise ValueError("convergence needs at least one result, and as many labels as results")
-    curves = [np.asarray(h.loss if isinstance(r, TrainResult) else h.fun[: int(r.nit) + 1]) for r in results for h in [_history(r)]]
+    curves = [
+        np.asarray(h.loss if isinstance(r, TrainResult) else h.fun[: int(r.nit) + 1])
+        for r in results
+        for h in [_history(r)]
+    ]
     training = all(isinstance(r, TrainResult) for r in results)
     lowest = 0 if training else min(np.nanmin(curve) for curve in curves)
     ax, handles, texts = _axes(ax), [], []
     for i, (r, curve) in enumerate(zip(results, curves)):
-        label = labels[i] if labels else getattr(r, "method", f"run {i + 1}" if results[1:] else "training")
-        lines = [(curve if training else np.where(curve > lowest, curve - lowest, np.nan), "-", label)]
+        label = (
+            labels[i]
+            if labels
+            else getattr(r, "method", f"run {i + 1}" if results[1:] else "training")
+        )
+        lines = [
+            (curve if training else np.where(curve > lowest, curve - lowest, np.nan), "-", label)
+        ]
         if isinstance(r, TrainResult) and r.history.validation_loss is not None:
-            lines.append((r.history.validation_loss, "--", f"{label}, validation" if results[1:] else "validation"))
+            lines.append(
+                (
+                    r.history.validation_loss,
+                    "--",
+                    f"{label}, validation" if results[1:] else "validation",
+                )
+            )
         for values, style, text in lines:
-            handles += ax.plot(np.arange(len(values)) + training, values, style, color=_COLOURS[i % 8], marker="." * (len(values) < 50), label=text)
+            handles += ax.plot(
+                np.arange(len(values)) + training,
+                values,
+                style,
+                color=_COLOURS[i % 8],
+                marker="." * (len(values) < 50),
+                label=text,
+            )
             texts.append(text)
     drawn = np.concatenate([line.get_ydata() for line in handles])
     if np.any(drawn > 0) and not np.any(drawn <= 0):
         ax.set_yscale("log")
     ax.xaxis.get_major_locator().set_params(integer=True)  # type: ignore[call-arg]
-    return _finish(ax, *(("epoch", "loss") if training else ("step", "objective − lowest value")), legend=(handles, texts))
+    return _finish(
+        ax,
+        *(("epoch", "loss") if training else ("step", "objective − lowest value")),
+        legend=(handles, texts),
+    )
 
 
-def fit(f: FitResult, x: Any, y: Any, *, sigma: Any = None, level: float = 0.95, ax: Axes | None = None) -> Axes:
+def fit(
+    f: FitResult, x: Any, y: Any, *, sigma: Any = None, level: float = 0.95, ax: Axes | None = None
+) -> Axes:
     """The data, the fitted curve with its confidence band, and the residuals in a strip below.
 
     >>> import jaxgd
@@ -116,12 +149,21 @@ def fit(f: FitResult, x: Any, y: Any, *, sigma: Any = None, level: float = 0.95,
     labels = [str(getattr(data, "name", None) or default) for data, default in ((x, "x"), (y, "y"))]
     leaves, join = split(as_arrays(x, "x"))
     measured = np.asarray(as_array(y, "y")).ravel()
-    if np.ndim(f.status) or len(leaves) != 1 or leaves[0].size != measured.size or measured.dtype.kind == "c":
+    if (
+        np.ndim(f.status)
+        or len(leaves) != 1
+        or leaves[0].size != measured.size
+        or measured.dtype.kind == "c"
+    ):
         raise ValueError("plot.fit draws one fit of real y against one predictor x of its length")
     at = np.asarray(leaves[0], float)
     grid = np.linspace(np.nanmin(at), np.nanmax(at), 400)
     dense = join([grid.reshape([-1 if size > 1 else 1 for size in at.shape])])
-    bars = None if sigma is None else np.broadcast_to(np.ravel(as_array(sigma, "sigma")), measured.shape)
+    bars = (
+        None
+        if sigma is None
+        else np.broadcast_to(np.ravel(as_array(sigma, "sigma")), measured.shape)
+    )
 
     ax = _axes(ax)
     strip = make_axes_locatable(ax).append_axes("bottom", size="28%", pad=0.08, sharex=ax)
@@ -129,7 +171,15 @@ def fit(f: FitResult, x: Any, y: Any, *, sigma: Any = None, level: float = 0.95,
     ax.errorbar(at.ravel(), measured, bars, label="data", **dots)  # type: ignore[arg-type]
     ax.plot(grid, np.ravel(f.predict(dense)), color=_COLOURS[1], label="fit", zorder=3)
     lower, upper = map(np.ravel, f.band(dense, level))
-    ax.fill_between(grid, lower, upper, color=_COLOURS[1], alpha=0.25, linewidth=0, label=f"{100 * level:g}% band")
+    ax.fill_between(
+        grid,
+        lower,
+        upper,
+        color=_COLOURS[1],
+        alpha=0.25,
+        linewidth=0,
+        label=f"{100 * level:g}% band",
+    )
     ax.tick_params(labelbottom=False)
     strip.axhline(0, color=_COLOURS[1], linewidth=0.9)
     strip.errorbar(at.ravel(), measured - np.ravel(f.predict(x)), bars, **dots)
@@ -137,14 +187,16 @@ def fit(f: FitResult, x: Any, y: Any, *, sigma: Any = None, level: float = 0.95,
     return _finish(ax, "", labels[1])
 
 
-def maps(f: FitResult, name: str | None = None, *, errors: bool = False, ax: Axes | None = None) -> Axes:
+def maps(
+    f: FitResult, name: str | None = None, *, errors: bool = False, ax: Axes | None = None
+) -> Axes:
     """One parameter of `fit_many`, or its error, over the batch: an image for two batch axes.
 
     `name` is one of `f.names`, by default the first. Failed fits are grey.
 
     >>> import numpy as np, jaxgd
     >>> cube = np.arange(12.0).reshape(3, 4, 1) * np.arange(5)
-    >>> f = jaxgd.fit_many(lambda p, x: p["gain"] * x, np.arange(5), cube, {"gain": 1}, batch_dims=2)
+    >>> f = jaxgd.fit_many(lambda p, x: p["gain"] * x, range(5), cube, {"gain": 1}, batch_dims=2)
     >>> ax = jaxgd.plot.maps(f, "gain")
     """
     import matplotlib
@@ -152,14 +204,22 @@ def maps(f: FitResult, name: str | None = None, *, errors: bool = False, ax: Axe
     name = f.names[0] if name is None else name
     if name not in f.names or np.ndim(f.status) not in (1, 2):
         raise ValueError(f"maps needs a batch with 1 or 2 axes, and a name from {list(f.names)}")
-    column = flat_on_host(f.stderr if errors else f.params, np.ndim(f.status))[..., f.names.index(name)]
-    values, label, ax = np.where(f.success, column, np.nan), f"error of {name}" if errors else name, _axes(ax)
+    column = flat_on_host(f.stderr if errors else f.params, np.ndim(f.status))[
+        ..., f.names.index(name)
+    ]
+    values, label, ax = (
+        np.where(f.success, column, np.nan),
+        f"error of {name}" if errors else name,
+        _axes(ax),
+    )
     if values.ndim == 1:
         ax.plot(values, ".", color=_COLOURS[0], markersize=3)
         return _finish(ax, "data set", label)
     finite = values[np.isfinite(values)]
     low, high = np.percentile(finite, [0.5, 99.5]) if finite.size else (0, 1)
-    image = ax.imshow(values, cmap=matplotlib.colormaps["viridis"].with_extremes(bad=_GREY), vmin=low, vmax=high)
+    image = ax.imshow(
+        values, cmap=matplotlib.colormaps["viridis"].with_extremes(bad=_GREY), vmin=low, vmax=high
+    )
     ax.figure.colorbar(image, ax=ax).set_label(label, parse_math=False)
     return _finish(ax, "column", "row")
 
@@ -180,14 +240,39 @@ def basins(m: MultistartResult, *, ax: Axes | None = None) -> Axes:
         labels = (f"start of {labels[0]}", "objective reached")
     size = float(np.clip(30_000 / len(starts), 2, 25))
     colours = [c for c in _COLOURS if c != "#000000"]
-    groups = [(minima.basin == i, colours[i], f"{value:.4g}") for i, value in enumerate(minima.fun[:7])]
+    groups = [
+        (minima.basin == i, colours[i], f"{value:.4g}") for i, value in enumerate(minima.fun[:7])
+    ]
     groups += [(minima.basin >= 7, "#CCCCCC", "higher"), (minima.basin < 0, "#555555", "none")]
     for members, colour, label in groups:
         if members.any():
-            ax.scatter(*starts[members].T, s=size, color=colour, linewidths=0, label=label, rasterized=True)
-    ax.scatter(*ends.T, marker="*", s=90, color="black", edgecolors="white", linewidths=0.6, zorder=3)
+            ax.scatter(
+                starts[members, 0],
+                starts[members, 1],
+                s=size,
+                color=colour,
+                linewidths=0,
+                label=label,
+                rasterized=True,
+            )
+    ax.scatter(
+        ends[:, 0],
+        ends[:, 1],
+        marker="*",
+        s=90,
+        color="black",
+        edgecolors="white",
+        linewidths=0.6,
+        zorder=3,
+    )
     _finish(ax, *labels)
-    ax.legend(title="minimum", loc="upper left", bbox_to_anchor=(1, 1), frameon=False, markerscale=(30 / size) ** 0.5)
+    ax.legend(
+        title="minimum",
+        loc="upper left",
+        bbox_to_anchor=(1, 1),
+        frameon=False,
+        markerscale=(30 / size) ** 0.5,
+    )
     return ax
 
 
@@ -199,10 +284,19 @@ def learning_rates(s: Sweep, *, ax: Axes | None = None) -> Axes:
     """
     slopes, rates, ax = np.asarray(s.runs.history.grad_norm), np.asarray(s.rates), _axes(ax)  # type: ignore[union-attr]
     with np.errstate(all="ignore"):
-        left = np.clip(np.nan_to_num(slopes[:, -1] / slopes[:, 0], nan=np.inf), np.finfo(slopes.dtype).eps, 1e3)
+        left = np.clip(
+            np.nan_to_num(slopes[:, -1] / slopes[:, 0], nan=np.inf), np.finfo(slopes.dtype).eps, 1e3
+        )
     for verdict, colour, marker in zip(VERDICTS, (5, 2, 4, 1), "so^x"):
         if (members := s.verdicts == verdict).any():
-            ax.loglog(rates[members], left[members], marker, color=_COLOURS[colour], markersize=5, label=verdict)
+            ax.loglog(
+                rates[members],
+                left[members],
+                marker,
+                color=_COLOURS[colour],
+                markersize=5,
+                label=verdict,
+            )
     ax.axvline(float(s.best), color=_GREY, linestyle="--", linewidth=1, label=f"best: {s.best:.3g}")
     return _finish(ax, "learning rate", "final gradient / first gradient")
 
@@ -215,7 +309,9 @@ def _history(r: Any) -> Any:
     return r.history
 
 
-def _evaluate(fun: Callable[..., Any], r: Result, args: tuple[Any, ...], points: np.ndarray) -> np.ndarray:
+def _evaluate(
+    fun: Callable[..., Any], r: Result, args: tuple[Any, ...], points: np.ndarray
+) -> np.ndarray:
     leaves, join = split(r.x, is_parameter)
     layout = Layout.of(leaves)
 
@@ -241,6 +337,8 @@ def _finish(ax: Axes, xlabel: str, ylabel: str, legend: Any = None) -> Axes:
     ax.spines[["top", "right"]].set_visible(False)
     handles, texts = legend or ax.get_legend_handles_labels()
     if handles:
-        for shown, text in zip(ax.legend(handles, ["."] * len(texts), frameon=False).get_texts(), texts):
+        for shown, text in zip(
+            ax.legend(handles, ["."] * len(texts), frameon=False).get_texts(), texts
+        ):
             shown.set(text=text, parse_math=False)
     return ax

@@ -81,7 +81,10 @@ def group_lasso(weight: Any, groups: Any = None) -> Prox:
 
     def terms(tree: PyTree) -> Any:
         """For each leaf: it, its weight, the norm of each group and the group of each entry."""
-        weights, labels = spread(weight, tree, "the prox weight", 0.0), spread(groups, tree, "groups", 0)
+        weights, labels = (
+            spread(weight, tree, "the prox weight", 0.0),
+            spread(groups, tree, "groups", 0),
+        )
         for x, w, label in zip(split(tree, is_parameter)[0], weights, labels):
             if w.shape:
                 raise ValueError("group_lasso takes one weight for each leaf, not an array")
@@ -119,5 +122,7 @@ def _shrink(x: jax.Array, size: jax.Array, amount: jax.Array) -> jax.Array:
 
 
 def _require_nonnegative(weights: PyTree) -> None:
-    if not is_traced(weights) and not all(np.all(np.asarray(w) >= 0) for w in jax.tree.leaves(weights)):
+    if not is_traced(weights) and not all(
+        np.all(np.asarray(w) >= 0) for w in jax.tree.leaves(weights)
+    ):
         raise ValueError("a prox weight must be zero or more")

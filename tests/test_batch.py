@@ -39,7 +39,9 @@ def test_each_data_set_gets_the_answer_it_would_get_alone():
         return [jnp.nanmax(y), x[jnp.nanargmax(y)], 1.2, jnp.nanmin(y)]
 
     sigma = np.arange(1, 5) / 10
-    many = fit_many(peak, each(x), y, guess, sigma=each(sigma), bounds=(each(lower), None), **options)
+    many = fit_many(
+        peak, each(x), y, guess, sigma=each(sigma), bounds=(each(lower), None), **options
+    )
     for i in range(4):
         one = fit(peak, x[i], y[i], guess, sigma=sigma[i], bounds=(lower[i], None), **options)
         assert (many.dof[i], many.nit[i], many.success[i]) == (one.dof, one.nit, True)
@@ -77,7 +79,9 @@ def test_intervals_cover_the_truth(kind):
     f = fit_many(peak, X, y, truth * 0.9, **options)
     quantile = 1.96 if f.known_noise else 2.028  # Student's t with 36 degrees of freedom
     assert f.success.all()
-    assert_allclose(np.mean(np.abs(f.params - truth) < quantile * f.stderr, axis=0), 0.95, atol=0.01)
+    assert_allclose(
+        np.mean(np.abs(f.params - truth) < quantile * f.stderr, axis=0), 0.95, atol=0.01
+    )
 
 
 def test_new_batch_size_compiles_nothing(compilations):
@@ -116,27 +120,37 @@ def test_problems_that_share_a_large_matrix(size, method):
     penalties = np.geomspace(1, 1e4, size)
 
     def ridge(penalty):
-        return jaxgd.minimize(lambda w: jnp.sum((a @ w - b) ** 2) + penalty * w @ w, np.zeros(40), method=method)
+        return jaxgd.minimize(
+            lambda w: jnp.sum((a @ w - b) ** 2) + penalty * w @ w, np.zeros(40), method=method
+        )
 
     r = jaxgd.batch(ridge)(penalties)
     assert r.success.all()
-    assert_allclose(r.x, [np.linalg.solve(a.T @ a + p * np.eye(40), a.T @ b) for p in penalties], atol=1e-8)
+    assert_allclose(
+        r.x, [np.linalg.solve(a.T @ a + p * np.eye(40), a.T @ b) for p in penalties], atol=1e-8
+    )
 
 
 def test_objective_with_a_scatter_under_vmap():
     index, targets = np.array([0, 0, 1, 2]), jnp.arange(1.0, 51)
-    r = jax.vmap(lambda t: jaxgd.minimize(lambda x: jnp.sum(jnp.cosh(x[index] - t / 10)), jnp.zeros(3)))(targets)
+    r = jax.vmap(
+        lambda t: jaxgd.minimize(lambda x: jnp.sum(jnp.cosh(x[index] - t / 10)), jnp.zeros(3))
+    )(targets)
     assert_allclose(r.x, np.tile(targets[:, None] / 10, 3), atol=1e-3)
 
 
 def test_nested_vmap_and_padded_history():
     def solve(rate, target):
-        return jaxgd.minimize(lambda x: (x - target) ** 2, 0.0, method=jaxgd.GD(rate), max_steps=30, history=True)
+        return jaxgd.minimize(
+            lambda x: (x - target) ** 2, 0.0, method=jaxgd.GD(rate), max_steps=30, history=True
+        )
 
     rates, targets = jnp.array([0.01, 0.5]), jnp.array([1.0, 2, 3])
     r = jax.jit(jax.vmap(jax.vmap(solve, (None, 0)), (0, None)))(rates, targets)
     steps = np.arange(31)
-    assert_allclose(r.history.x, targets[:, None] * (1 - (1 - 2 * rates[:, None, None]) ** steps), rtol=1e-4)
+    assert_allclose(
+        r.history.x, targets[:, None] * (1 - (1 - 2 * rates[:, None, None]) ** steps), rtol=1e-4
+    )
     assert r.message == "3 converged, 3 max_steps"
 
 
@@ -159,7 +173,9 @@ def test_batch_of_a_jitted_solve_with_a_bar(capsys):
 
 
 def run_script(name, *args):
-    return subprocess.Popen([sys.executable, "-W", "error", Path(__file__).parent / "scripts" / name, *args])
+    return subprocess.Popen(
+        [sys.executable, "-W", "error", Path(__file__).parent / "scripts" / name, *args]
+    )
 
 
 def test_several_devices():

@@ -80,7 +80,9 @@ def test_warm_start_succeeds_at_once(name):
 @pytest.mark.parametrize("name", METHODS)
 def test_tol_limits_the_gradient_and_zero_runs_every_step(name):
     def solve(tol):
-        return jaxgd.minimize(bowl, np.zeros(3), method=METHODS[name], tol=tol, max_steps=300, history=True)
+        return jaxgd.minimize(
+            bowl, np.zeros(3), method=METHODS[name], tol=tol, max_steps=300, history=True
+        )
 
     r = solve(1e-3)
     assert r.success

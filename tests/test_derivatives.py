@@ -25,7 +25,9 @@ def assert_matches_differences(fun, at, direction, step=1e-4, rtol=1e-4):
     assert np.abs(expected).max() > 0
     floor = rtol * np.abs(expected).max() / 100
     assert_allclose(jax.jvp(fun, (at,), (direction,))[1], expected, rtol=rtol, atol=floor)
-    assert_allclose(np.sum(jax.grad(lambda a: fun(a).sum())(at) * direction), expected.sum(), rtol=rtol)
+    assert_allclose(
+        np.sum(jax.grad(lambda a: fun(a).sum())(at) * direction), expected.sum(), rtol=rtol
+    )
 
 
 @pytest.mark.parametrize("method", [None, jaxgd.GD(0.1)])
@@ -56,7 +58,11 @@ def test_every_field_moves():
 
     assert_allclose(jax.jacrev(fields)(2.0), [0.5, 2, 1.5])
     assert_allclose(jax.hessian(fields)(2.0), [0, 1, 1.5], atol=1e-9)
-    assert np.isnan(jax.grad(lambda t: minimize(lambda x: (x - t) ** 2, 0.0, history=True, max_steps=9).history.x[1])(2.0))
+    assert np.isnan(
+        jax.grad(
+            lambda t: minimize(lambda x: (x - t) ** 2, 0.0, history=True, max_steps=9).history.x[1]
+        )(2.0)
+    )
 
 
 def test_active_bound_and_fixed_value():
@@ -67,7 +73,9 @@ def test_active_bound_and_fixed_value():
     assert_allclose(jax.grad(p, (0, 1))(2.0, 0.0), [1, 0])
 
     def free(held):
-        return minimize(lambda p: (p["a"] - p["b"] ** 2) ** 2, {"a": 0.0, "b": held}, fixed=["b"]).x["a"]
+        return minimize(
+            lambda p: (p["a"] - p["b"] ** 2) ** 2, {"a": 0.0, "b": held}, fixed=["b"]
+        ).x["a"]
 
     assert_allclose(jax.grad(free)(3.0), 6)
 
@@ -97,9 +105,13 @@ def test_failed_fit_that_is_masked_out_spoils_nothing():
 
 @pytest.mark.parametrize("mode", [jax.grad, jax.jacfwd])
 def test_unconverged_or_singular_gives_nan(mode):
-    assert np.isnan(mode(lambda b: minimize(lambda x: 3 * x**2 / 2 - b * x, 5.0, max_steps=1).x)(1.0))
+    assert np.isnan(
+        mode(lambda b: minimize(lambda x: 3 * x**2 / 2 - b * x, 5.0, max_steps=1).x)(1.0)
+    )
     for n in (2, 150):
-        assert np.isnan(mode(lambda b, n=n: minimize(lambda x: (x.sum() - b) ** 2, np.zeros(n)).x[0])(1.0))
+        assert np.isnan(
+            mode(lambda b, n=n: minimize(lambda x: (x.sum() - b) ** 2, np.zeros(n)).x[0])(1.0)
+        )
 
 
 @pytest.mark.parametrize("n", [5, 150])
@@ -117,7 +129,9 @@ def test_constraints_dense_and_matrix_free(options, n):
     a, b = np.eye(n) + 0.3 * rng.normal(size=(n, n)) / n**0.5, rng.normal(size=n) - 0.3
 
     def solution(t):
-        return minimize(lambda x: jnp.sum((a @ x - t[0] * b) ** 2) / 2, np.zeros(n), tol=1e-11, **options(t[1])).x
+        return minimize(
+            lambda x: jnp.sum((a @ x - t[0] * b) ** 2) / 2, np.zeros(n), tol=1e-11, **options(t[1])
+        ).x
 
     assert_matches_differences(solution, jnp.array([1.0, 0.3]), jnp.array([0.7, -0.2]), step=1e-5)
 

@@ -30,7 +30,9 @@ def test_page_runs_and_prints_what_it_shows(page, capsys):
     for code, shown in re.findall(r"```python\n(.*?)```\n(?:\n```text\n(.*?)```)?", text, re.S):
         exec(code, namespace)
         assert capsys.readouterr().out == shown
-    for target in re.findall(r"\]\((?!http)([^)#]+)[^)]*\)", re.sub(r"```.*?```", "", text, flags=re.S)):
+    for target in re.findall(
+        r"\]\((?!http)([^)#]+)[^)]*\)", re.sub(r"```.*?```", "", text, flags=re.S)
+    ):
         assert (page.parent / target).exists()
 
 

@@ -44,7 +44,9 @@ def test_other_methods_give_the_same_fit(method):
 @pytest.mark.parametrize("loss", ["huber", "soft_l1", "cauchy", "arctan"])
 def test_robust_losses_match_scipy(loss):
     y = Y + 4 * (np.arange(len(X)) % 13 == 5)
-    truth = scipy.optimize.least_squares(lambda p: peak_numpy(X, *p) - y, TRUTH, loss=loss, f_scale=0.2, **TIGHT)
+    truth = scipy.optimize.least_squares(
+        lambda p: peak_numpy(X, *p) - y, TRUTH, loss=loss, f_scale=0.2, **TIGHT
+    )
     f = fit(peak, X, y, START, loss=loss, loss_scale=0.2)
     r = jaxgd.least_squares(lambda p: peak(p, X) - y, START, loss=loss, loss_scale=0.2)
     assert_allclose([f.params, r.x], [truth.x] * 2, rtol=1e-5)
@@ -61,7 +63,9 @@ def test_covariance_of_a_normal_likelihood():
     data = np.random.default_rng(0).normal(3, 2, 50)
 
     def nll(p, data):
-        return jnp.sum((data - p["mean"]) ** 2 / (2 * p["sd"] ** 2) + jnp.log(p["sd"])) + 0 * p["idle"]
+        return (
+            jnp.sum((data - p["mean"]) ** 2 / (2 * p["sd"] ** 2) + jnp.log(p["sd"])) + 0 * p["idle"]
+        )
 
     r = jaxgd.minimize(nll, {"mean": 0, "sd": 1, "idle": 1, "held": 1}, (data,), fixed=["held"])
     c = jaxgd.covariance(nll, r, (data,))
@@ -85,7 +89,9 @@ def test_no_absolute_constant():
 
 
 def test_start_on_a_bound():
-    assert_allclose(jaxgd.least_squares(lambda a: (a - 1) * np.arange(10), -0.5, bounds=(-0.5, 5)).x, 1)
+    assert_allclose(
+        jaxgd.least_squares(lambda a: (a - 1) * np.arange(10), -0.5, bounds=(-0.5, 5)).x, 1
+    )
 
 
 @pytest.mark.parametrize("width", [1, 2, 5])
@@ -146,7 +152,9 @@ def test_ill_conditioned_fits_keep_their_digits():
 def test_float32_in_extreme_units(unit):
     f = fit(peak, X, Y * unit, START * np.array([unit, 1, 1, unit]), dtype="float32")
     g = fit(peak, X, Y, START)
-    assert_allclose(np.array([f.params, f.stderr]) / [unit, 1, 1, unit], [g.params, g.stderr], rtol=2e-3)
+    assert_allclose(
+        np.array([f.params, f.stderr]) / [unit, 1, 1, unit], [g.params, g.stderr], rtol=2e-3
+    )
 
 
 @pytest.mark.parametrize(
@@ -192,7 +200,12 @@ def test_dataframe_with_a_parameter_shared_between_curves():
     frame = pd.DataFrame({"t": X, "curve": curve, "note": "text", "unused": np.nan})
     frame["curve"] = frame["curve"].astype("Int64").mask(np.arange(len(X)) == 3)
     y = 2 * X + np.array([1, 5])[curve]
-    f = fit(lambda p, x: p["slope"] * x.t + p["level"][x["curve"]], frame, y, {"slope": 0, "level": [0, 0]})
+    f = fit(
+        lambda p, x: p["slope"] * x.t + p["level"][x["curve"]],
+        frame,
+        y,
+        {"slope": 0, "level": [0, 0]},
+    )
     assert (f.names, f.dof) == (("level[0]", "level[1]", "slope"), 36)
     assert_allclose(f.params["level"], [1, 5])
     assert_allclose(f.predict(frame[:3]), y[:3])
@@ -218,7 +231,9 @@ def test_tree_with_a_matrix_is_as_when_flattened(rows):
     x, y = rng.normal(size=(60, rows)), rng.normal(size=(60, 3))
     f = fit(lambda p, x: x @ p["w"] + p["b"], x, y, {"w": np.zeros((rows, 3)), "b": np.zeros(3)})
     design = np.c_[np.ones(60), x]
-    assert_allclose(np.vstack([f.params["b"], f.params["w"]]), np.linalg.lstsq(design, y)[0], atol=1e-9)
+    assert_allclose(
+        np.vstack([f.params["b"], f.params["w"]]), np.linalg.lstsq(design, y)[0], atol=1e-9
+    )
     assert_allclose(f.stderr["b"] ** 2, f.chi2 / f.dof * np.linalg.inv(design.T @ design)[0, 0])
 
 

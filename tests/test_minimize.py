@@ -27,9 +27,13 @@ def test_fixed_rate_matches_a_numpy_loop(rate, momentum, nesterov):
     for k in range(100):
         grad = np.cos(x) + 10 / 3 * np.cos(10 * x / 3)
         velocity = grad + momentum * velocity
-        x -= (rate(k) if callable(rate) else rate) * (grad + momentum * velocity if nesterov else velocity)
+        x -= (rate(k) if callable(rate) else rate) * (
+            grad + momentum * velocity if nesterov else velocity
+        )
         path.append(x)
-    r = jaxgd.minimize(wavy, -1.3, method=GD(rate, momentum, nesterov), tol=0, max_steps=100, history=True)
+    r = jaxgd.minimize(
+        wavy, -1.3, method=GD(rate, momentum, nesterov), tol=0, max_steps=100, history=True
+    )
     assert_allclose(r.history.x, path, rtol=1e-7 if callable(rate) else 1e-13)
 
 
@@ -61,10 +65,14 @@ def test_fixed_rate_failures_get_their_own_advice():
 @pytest.mark.parametrize("method", SEARCHING)
 def test_scale_of_the_objective_does_not_matter(method, dtype):
     for c in (1e-12, 1e-6, 1.0, 1e6, 1e12):
-        r = jaxgd.minimize(lambda x, c: c * jnp.sum((x - 1) ** 2), [0, 0], (c,), method=method, dtype=dtype)
+        r = jaxgd.minimize(
+            lambda x, c: c * jnp.sum((x - 1) ** 2), [0, 0], (c,), method=method, dtype=dtype
+        )
         assert r.success
         assert_allclose(r.x, 1, atol=1e-5)
-        r = jaxgd.minimize(lambda x, c: c * rosenbrock(x), [-1.2, 1], (c,), method=method, dtype=dtype)
+        r = jaxgd.minimize(
+            lambda x, c: c * rosenbrock(x), [-1.2, 1], (c,), method=method, dtype=dtype
+        )
         assert r.success
         assert_allclose(r.x, 1, atol=5e-3 if dtype == "float32" else 1e-7)
 
@@ -101,7 +109,9 @@ def test_leaves_a_saddle(method, n):
 
 def test_finds_a_flat_valley_behind_a_steep_one():
     rotation = np.linalg.qr(np.random.default_rng(0).normal(size=(4, 4)))[0]
-    r = jaxgd.minimize(lambda x: 5 + np.logspace(-2, 10, 4) @ (rotation @ (x - 3)) ** 2, np.zeros(4))
+    r = jaxgd.minimize(
+        lambda x: 5 + np.logspace(-2, 10, 4) @ (rotation @ (x - 3)) ** 2, np.zeros(4)
+    )
     assert r.success
     assert_allclose(r.x, 3, atol=1e-4)
 
@@ -155,7 +165,13 @@ def test_random_bounded_quadratics_match_scipy(method):
     rng = np.random.default_rng(1)
     for _ in range(20):
         a, b = rng.normal(size=(15, 12)) * rng.uniform(0.3, 3, 12), rng.normal(size=15) * 3
-        r = jaxgd.minimize(lambda x, a, b: jnp.sum((a @ x - b) ** 2), np.zeros(12), (a, b), bounds=(-0.5, 1), method=method)
+        r = jaxgd.minimize(
+            lambda x, a, b: jnp.sum((a @ x - b) ** 2),
+            np.zeros(12),
+            (a, b),
+            bounds=(-0.5, 1),
+            method=method,
+        )
         assert r.success
         assert_allclose(r.x, scipy.optimize.lsq_linear(a, b, (-0.5, 1), "bvls").x, atol=2e-5)
 
@@ -207,7 +223,9 @@ def test_ctrl_c_keeps_the_work():
             _thread.interrupt_main()
 
     with pytest.warns(ConvergenceWarning, match="Ctrl-C"):
-        r = jaxgd.minimize(rosenbrock, [-1.2, 1], method=GD(1e-4), max_steps=10**4, callback=interrupt)
+        r = jaxgd.minimize(
+            rosenbrock, [-1.2, 1], method=GD(1e-4), max_steps=10**4, callback=interrupt
+        )
     assert r.nit == 3
     assert r.fun < 24.2
 

@@ -85,8 +85,9 @@ def test_zero_updates_are_not_convergence():
 
 WITH_A_RATE = """
 adabelief adadelta adafactor adagrad adam adamax adamaxw adamw adan amsgrad fromage lamb lars lion
-nadam nadamw novograd optimistic_gradient_descent optimistic_adam_v2 radam rmsprop rprop sgd sign_sgd
-sm3 yogi contrib.acprop contrib.ademamix contrib.adopt contrib.dadapt_adamw contrib.momo
+nadam nadamw novograd optimistic_gradient_descent optimistic_adam_v2 radam rmsprop rprop sgd
+sign_sgd sm3 yogi contrib.acprop contrib.ademamix contrib.adopt contrib.dadapt_adamw
+contrib.momo
 contrib.momo_adam contrib.muon contrib.prodigy contrib.schedule_free_adamw contrib.sophia
 """
 OPTIMIZERS = {
@@ -102,7 +103,9 @@ OPTIMIZERS = {
     "mechanize": contrib.mechanize(optax.adam(1.0)),
     "plateau": optax.chain(optax.sgd(0.1), contrib.reduce_on_plateau(patience=1, rtol=0.5)),
     "sam": contrib.sam(optax.sgd(0.01), optax.chain(contrib.normalize(), optax.sgd(0.01))),
-    "masked": optax.partition({"a": optax.adam(0.1), "b": optax.set_to_zero()}, {"w": "a", "b": "b"}),
+    "masked": optax.partition(
+        {"a": optax.adam(0.1), "b": optax.set_to_zero()}, {"w": "a", "b": "b"}
+    ),
 }
 
 
@@ -117,7 +120,9 @@ def test_optax_iterates_match_a_plain_loop(name):
     @jax.jit
     def step(params, state):
         value, grad = jax.value_and_grad(fun)(params)
-        extra = {"obj_fn": fun} if "sophia" in name else {"value": value, "grad": grad, "value_fn": fun}
+        extra = (
+            {"obj_fn": fun} if "sophia" in name else {"value": value, "grad": grad, "value_fn": fun}
+        )
         updates, state = optimizer.update(grad, state, params, **({} if name == "sam" else extra))
         return optax.apply_updates(params, updates), state
 
@@ -127,14 +132,19 @@ def test_optax_iterates_match_a_plain_loop(name):
     if "schedule_free" in name:
         params = contrib.schedule_free_eval_params(state, params)
     solved = jaxgd.minimize(fun, start, method=OPTIMIZERS[name], tol=0, max_steps=5).x
-    trained = jaxgd.train(lambda p, _: fun(p), start, np.zeros(5), optimizer=OPTIMIZERS[name], batch_size=1).params
+    trained = jaxgd.train(
+        lambda p, _: fun(p), start, np.zeros(5), optimizer=OPTIMIZERS[name], batch_size=1
+    ).params
     for key in start:
         assert_allclose([solved[key], trained[key]], [params[key]] * 2, rtol=2e-4, atol=2e-5)
 
 
 @pytest.mark.parametrize(
     ("optimizer", "reason"),
-    [(contrib.dpsgd(0.1, 1, 1, 0), "each example"), (optax.lookahead(optax.sgd(0.1), 3, 0.5), "slow copy")],
+    [
+        (contrib.dpsgd(0.1, 1, 1, 0), "each example"),
+        (optax.lookahead(optax.sgd(0.1), 3, 0.5), "slow copy"),
+    ],
 )
 def test_unusable_optimizers_are_refused_with_the_reason(optimizer, reason):
     with pytest.raises(ValueError, match=reason):

@@ -69,6 +69,8 @@ def test_map_greys_out_failed_fits(ax):
 
 
 def test_basins_show_every_start(ax):
-    plot.basins(jaxgd.multistart(lambda x: jnp.sum((x**2 - 1) ** 2), 64, bounds=([-2, -2], 2)), ax=ax)
+    plot.basins(
+        jaxgd.multistart(lambda x: jnp.sum((x**2 - 1) ** 2), 64, bounds=([-2, -2], 2)), ax=ax
+    )
     sizes = [len(points.get_offsets()) for points in ax.collections]
     assert (sum(sizes[:-1]), sizes[-1]) == (64, 4)

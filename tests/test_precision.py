@@ -76,7 +76,10 @@ def test_changed_global_gives_the_new_answer_without_compiling(compilations, mon
 
 def test_data_changed_in_place_or_behind_an_object_is_seen():
     array, box, holder = np.ones(3), {"shift": [0.0]}, types.SimpleNamespace(shift=0.0)
-    funs = (lambda x: distance(x, array.mean() + box["shift"][0]), lambda x: distance(x, holder.shift))
+    funs = (
+        lambda x: distance(x, array.mean() + box["shift"][0]),
+        lambda x: distance(x, holder.shift),
+    )
     assert_allclose([jaxgd.minimize(fun, 9.0).x for fun in funs], [1, 0], atol=1e-9)
     array[:], holder.shift = 2, 7.0
     assert_allclose([jaxgd.minimize(fun, 9.0).x for fun in funs], [2, 7])
@@ -97,7 +100,12 @@ def test_new_data_rates_and_limits_compile_nothing(compilations):
     def solve(k):
         data = np.full(3, k)
         return jaxgd.minimize(
-            lambda x: distance(x, data), np.zeros(3), method=optax.sgd(0.1 * k), tol=k * 1e-9, max_steps=int(500 * k), bounds=(-k, 9 * k)
+            lambda x: distance(x, data),
+            np.zeros(3),
+            method=optax.sgd(0.1 * k),
+            tol=k * 1e-9,
+            max_steps=int(500 * k),
+            bounds=(-k, 9 * k),
         )
 
     solve(1.0)

@@ -36,7 +36,9 @@ def test_matches_scikit_learn_with_exact_zeros(ratio, method):
 
 @pytest.mark.parametrize("scale", [1e-12, 1.0, 1e12])
 def test_fun_includes_the_penalty_at_any_scale(scale):
-    r = jaxgd.minimize(lambda x: scale * (x - 3) ** 2 / 2, 0.0, prox=prox.l1(scale), bounds=(None, 1.5))
+    r = jaxgd.minimize(
+        lambda x: scale * (x - 3) ** 2 / 2, 0.0, prox=prox.l1(scale), bounds=(None, 1.5)
+    )
     assert r.success
     assert_allclose([r.x, r.fun / scale], [1.5, 1.5**2 / 2 + 1.5])
 
@@ -46,7 +48,11 @@ def test_group_lasso_meets_its_optimality_conditions():
     norms = np.linalg.norm(r.x.reshape(4, 3), axis=1)
     assert 0 < np.sum(norms == 0) < 4
     for x, grad, norm in zip(r.x.reshape(4, 3), r.grad.reshape(4, 3), norms):
-        assert np.linalg.norm(grad) <= 1.2 if norm == 0 else np.allclose(grad, -1.2 * x / norm, atol=1e-6)
+        assert (
+            np.linalg.norm(grad) <= 1.2
+            if norm == 0
+            else np.allclose(grad, -1.2 * x / norm, atol=1e-6)
+        )
 
 
 @pytest.mark.parametrize("method", [None, optax.sgd(0.1)])

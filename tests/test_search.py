@@ -20,7 +20,9 @@ def test_every_minimum_of_the_wavy_curve(options, unit, scale):
     grid = np.linspace(-2.7, 7.5, 200_001)
     values = np.pad(np.sin(grid) + np.sin(10 * grid / 3), 1, constant_values=np.inf)
     dips = np.flatnonzero((values[1:-1] < values[:-2]) & (values[1:-1] < values[2:]))
-    m = multistart(lambda x: scale * wavy(x / unit), 200, bounds=(-2.7 * unit, 7.5 * unit), **options)
+    m = multistart(
+        lambda x: scale * wavy(x / unit), 200, bounds=(-2.7 * unit, 7.5 * unit), **options
+    )
     assert_allclose(m.x / unit, 5.146, atol=1e-3)
     assert_allclose(m.minima.x / unit, grid[dips[np.argsort(values[1:-1][dips])]], atol=1e-3)
     assert m.minima.count.sum() == 200
@@ -34,7 +36,9 @@ def test_equal_minima_stay_apart_and_saddles_are_left_out():
 
 
 def test_thousands_of_minima():
-    m = multistart(lambda x: -jnp.sum(jnp.cos(2 * np.pi * x)), 20_000, bounds=(-20.2, np.full(2, 20.2)))
+    m = multistart(
+        lambda x: -jnp.sum(jnp.cos(2 * np.pi * x)), 20_000, bounds=(-20.2, np.full(2, 20.2))
+    )
     assert len(m.minima.fun) == len(np.unique(np.round(m.runs.x[m.runs.success]) + 0.0, axis=0))
 
 
@@ -73,7 +77,9 @@ def test_swarm_copes_with_nan_and_useless_gradients():
         return jnp.where(x[0] < 0, jnp.nan, jnp.sum(jnp.floor(4 * jnp.abs(x - 2))))
 
     def opaque(x):
-        return jax.pure_callback(lambda x: np.sum((x - 2) ** 2, axis=-1), x[0], x, vmap_method="expand_dims")
+        return jax.pure_callback(
+            lambda x: np.sum((x - 2) ** 2, axis=-1), x[0], x, vmap_method="expand_dims"
+        )
 
     for fun in (stairs, opaque):
         r = particle_swarm(fun, (jnp.full(3, -5.0), 5))

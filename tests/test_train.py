@@ -29,10 +29,17 @@ def test_every_row_once_an_epoch_in_a_new_order_with_fresh_keys():
     rows, keys = [], []
 
     def watched(w, batch, key):
-        jax.debug.callback(lambda b, k: (rows.extend(b.tolist()), keys.append(float(k))), batch, jax.random.uniform(key), ordered=True)
+        jax.debug.callback(
+            lambda b, k: (rows.extend(b.tolist()), keys.append(float(k))),
+            batch,
+            jax.random.uniform(key),
+            ordered=True,
+        )
         return w * jnp.mean(batch)
 
-    t = train(watched, jnp.ones(()), np.arange(10), batch_size=4, epochs=2, optimizer=optax.sgd(0.0))
+    t = train(
+        watched, jnp.ones(()), np.arange(10), batch_size=4, epochs=2, optimizer=optax.sgd(0.0)
+    )
     assert sorted(rows[:10]) == sorted(rows[10:]) == list(range(10))
     assert rows[:10] != rows[10:]
     assert len(set(keys)) == 6
@@ -40,7 +47,12 @@ def test_every_row_once_an_epoch_in_a_new_order_with_fresh_keys():
 
 
 def test_resuming_is_exact():
-    options = {"optimizer": optax.adam(optax.cosine_decay_schedule(0.1, 30)), "key": 3, "validation": DATA, "patience": 50}
+    options = {
+        "optimizer": optax.adam(optax.cosine_decay_schedule(0.1, 30)),
+        "key": 3,
+        "validation": DATA,
+        "patience": 50,
+    }
     whole = train(dropout_loss, START, DATA, epochs=7, **options)
     part = train(dropout_loss, START, DATA, epochs=3, **options)
     rest = train(dropout_loss, START, DATA, epochs=4, resume=part, **options)
@@ -51,9 +63,15 @@ def test_resuming_is_exact():
 
 def test_patience_returns_the_best_on_validation():
     validation = X, DATA[1] / 2
-    t = train(loss, START, DATA, optimizer=optax.sgd(0.02), epochs=500, validation=validation, patience=3)
+    t = train(
+        loss, START, DATA, optimizer=optax.sgd(0.02), epochs=500, validation=validation, patience=3
+    )
     curve = np.asarray(t.history.validation_loss)
-    assert (t.status, t.epochs, len(curve)) == (Status.CONVERGED, curve.argmin() + 4, curve.argmin() + 4)
+    assert (t.status, t.epochs, len(curve)) == (
+        Status.CONVERGED,
+        curve.argmin() + 4,
+        curve.argmin() + 4,
+    )
     assert_allclose(loss(t.params, validation), curve.min(), rtol=1e-5)
 
 
@@ -62,9 +80,21 @@ def test_state_aux_frozen_parameters_and_dataframes():
 
     def stateful(p, batch, model_state):
         error = p["a"] * batch["x"] + p["b"] - batch["y"]
-        return jnp.mean(error**2), ({"seen": model_state["seen"] + len(error)}, {"mean": jnp.mean(batch["x"])})
+        return jnp.mean(error**2), (
+            {"seen": model_state["seen"] + len(error)},
+            {"mean": jnp.mean(batch["x"])},
+        )
 
-    t = train(stateful, {"a": 0, "b": 1}, frame, optimizer=optax.adamw(0.1, weight_decay=1e-3), epochs=60, fixed=["b"], has_aux=True, model_state={"seen": 0})
+    t = train(
+        stateful,
+        {"a": 0, "b": 1},
+        frame,
+        optimizer=optax.adamw(0.1, weight_decay=1e-3),
+        epochs=60,
+        fixed=["b"],
+        has_aux=True,
+        model_state={"seen": 0},
+    )
     assert (t.params["b"], t.model_state["seen"]) == (1, 60 * 70)
     assert_allclose(t.params["a"], 2, atol=0.02)
     assert_allclose(t.history.aux["mean"], X[:, 0].mean(), atol=1e-6)
@@ -72,7 +102,14 @@ def test_state_aux_frozen_parameters_and_dataframes():
 
 def test_nan_returns_the_last_finite_parameters():
     with pytest.warns(ConvergenceWarning, match="NaN"):
-        t = train(lambda w, batch: w + 0 * jnp.log(w), jnp.array(6.5), np.zeros(4), optimizer=optax.sgd(1.0), batch_size=1, epochs=9)
+        t = train(
+            lambda w, batch: w + 0 * jnp.log(w),
+            jnp.array(6.5),
+            np.zeros(4),
+            optimizer=optax.sgd(1.0),
+            batch_size=1,
+            epochs=9,
+        )
     assert (t.status, t.params) == (Status.NON_FINITE, 0.5)
 
 
@@ -89,7 +126,9 @@ def test_ctrl_c_keeps_the_work(monkeypatch, capsys):
 @pytest.mark.parametrize("mapper", [jax.vmap, jaxgd.batch])
 def test_mapped_over_seeds_and_rates(mapper):
     def run(seed, rate):
-        return train(dropout_loss, START, DATA, optimizer=optax.sgd(rate), key=jax.random.key(seed), epochs=8)
+        return train(
+            dropout_loss, START, DATA, optimizer=optax.sgd(rate), key=jax.random.key(seed), epochs=8
+        )
 
     t = mapper(run)(jnp.arange(3), jnp.array([0.01, 0.1, 1e9]))
     assert t.status.tolist() == [Status.MAX_STEPS, Status.MAX_STEPS, Status.NON_FINITE]

@@ -114,7 +114,9 @@ class BFGS(LineSearchMethod):
             return select(repeat, (further, state.way), _probe(task, root, column, outcome, size))
 
         probing = (column > SEARCHING) & (column < n)
-        search, way = lax.switch(jnp.where(probing, 2, backtracking & ~advance), (onward, back, audit))
+        search, way = lax.switch(
+            jnp.where(probing, 2, backtracking & ~advance), (onward, back, audit)
+        )
         state = State(root, search, way, state.scaled | learned, column, size, pinned)
         return state, Proposal(search.point(task, now.x), near.provided(column == n), stuck)
 
@@ -146,8 +148,12 @@ def _update(task: Task, state: State, outcome: Outcome, probed: Array) -> tuple[
     scale = jnp.where(state.scaled, jnp.where(probed, 1, jnp.clip(fit, 1, 10)), fit)
     per_way = lax.rsqrt(dot(state.way, state.way))
     # Where there is no upward curvature, stretch Z so that the next step is four times as long.
-    along = jnp.where(convex, lax.rsqrt(step.curvature), 2 * lax.rsqrt(-step.end_slope) - per_way / search.alpha)
-    weights = state.way * (per_way * along) - jnp.where(convex, scale / step.curvature * whitened, 0)
+    along = jnp.where(
+        convex, lax.rsqrt(step.curvature), 2 * lax.rsqrt(-step.end_slope) - per_way / search.alpha
+    )
+    weights = state.way * (per_way * along) - jnp.where(
+        convex, scale / step.curvature * whitened, 0
+    )
 
     scale = lax.cond(
         outcome.first,
@@ -175,9 +181,15 @@ def _respect_bounds(
         mirror = row * reciprocal(width) + axis * jnp.where(row < 0, -1, 1)
         root -= jnp.outer(dot(root, mirror), mirror * (2 / dot(mirror, mirror)))
         width = jnp.maximum(width, jnp.finfo(root.dtype).tiny)
-        return jnp.where(axis | axis[:, None], 0, root), jnp.where(axis, width, pinned), waiting & ~axis
+        return (
+            jnp.where(axis | axis[:, None], 0, root),
+            jnp.where(axis, width, pinned),
+            waiting & ~axis,
+        )
 
-    was_free = (pinned == 0) | (learned & (jnp.sum(root * jnp.eye(len(root), dtype=root.dtype), 1) != 0))
+    was_free = (pinned == 0) | (
+        learned & (jnp.sum(root * jnp.eye(len(root), dtype=root.dtype), 1) != 0)
+    )
     root, pinned, _ = lax.while_loop(
         lambda carry: jnp.any(carry[2]), decouple, (root, pinned, touching & was_free)
     )
@@ -193,7 +205,9 @@ def _next_column(task: Task, now: Point, column: Array) -> Array:
     return jnp.min(jnp.where(skipped, len(index), index))
 
 
-def _probe(task: Task, root: Array, column: Array, outcome: Outcome, size: Array) -> tuple[Search, Array]:
+def _probe(
+    task: Task, root: Array, column: Array, outcome: Outcome, size: Array
+) -> tuple[Search, Array]:
     """A short step along one column of Z: downhill, unless a bound is in the way."""
     now, reach = outcome.now, outcome.scales.reach
     axis = (jnp.arange(len(root)) == column).astype(root.dtype)

@@ -8,7 +8,9 @@ import optax
 from .._limits import require_memory
 from .._optimizer import Optimizer, is_transformation
 from .._params import Parameters
+from .._snapshot import reuse
 from .._task import Task
+from .._trace import shape_of
 from ..prox import Prox
 from .base import Method
 from .bfgs import BFGS
@@ -56,12 +58,18 @@ def _named(method: Any, n: int, prox: Prox | None, residuals: int) -> Any:
     return method
 
 
+def _fixed_rate(gd: GD, start: Parameters, task: Callable[[], Task]) -> Method:
+    sgd = optax.sgd(gd.learning_rate, gd.momentum if gd.has_momentum else None, gd.nesterov)
+    return UpdateRule.of(
+        Optimizer(sgd, start, "method"), start.layout, task, "gradient descent", gd.prox_step
+    )
+
+
 def _resolve(method: Any, start: Parameters, prox: Prox | None, task: Callable[[], Task]) -> Method:
     if isinstance(method, GD):
         if method.learning_rate is not None:
-            momentum = method.momentum if method.has_momentum else None
-            sgd = Optimizer(optax.sgd(method.learning_rate, momentum, method.nesterov), start, "method")
-            return UpdateRule.of(sgd, start.layout, task, "gradient descent", method.prox_step)
+            shapes = start.structure.unflatten(map(shape_of, start.leaves))
+            return reuse(lambda: _fixed_rate(method, start, task), method, shapes)
         if method.has_momentum:
             return Proximal(method.momentum)
         return SteepestDescent() if prox is None else Proximal()

@@ -30,7 +30,7 @@ class State(NamedTuple):
     pairs: Pairs
     along: Array
     """The history times the gradient."""
-    count: Array
+    stored: Array
     gamma: Array
     softest: Array
     """The largest recent γ."""
@@ -38,6 +38,9 @@ class State(NamedTuple):
     """Gradients are multiplied by this, which keeps their squares in range."""
     search: Search
     was_settled: Array
+    flattest: Array
+    """The shortest gradient so far."""
+    since_flattest: Array
 
 
 @record
@@ -56,7 +59,7 @@ class LBFGS(LineSearchMethod):
 
     memory: int = static(default=10)
     name = "L-BFGS"
-    patience = 10
+    patience = 2**30  # it gives up by itself
 
     def __post_init__(self) -> None:
         if not isinstance(self.memory, numbers.Integral) or self.memory < 0:
@@ -72,30 +75,34 @@ class LBFGS(LineSearchMethod):
             history=jnp.zeros((2 * m, len(x)), x.dtype),
             pairs=Pairs(square, square, jnp.zeros(m, x.dtype)),
             along=jnp.zeros(2 * m, x.dtype),
-            count=jnp.int32(0),
+            stored=jnp.int32(0),
             gamma=one,
             softest=one,
             unit=one,
             search=Search.empty(x),
             was_settled=jnp.bool_(False),
+            flattest=one * jnp.inf,
+            since_flattest=jnp.int32(0),
         )
 
     def propose(self, task: Task, state: State, outcome: Outcome) -> tuple[State, Proposal]:
         before, now, scales = outcome.step.before, outcome.now, outcome.scales
         failed = ~outcome.accepted & line_search.has_failed(task, state.search, outcome.step)
-        restart = outcome.first | (failed & (state.count > 0))
+        restart = outcome.first | (failed & (state.stored > 0))
 
         grad = task.free(now, now.grad)
         steepness = length(grad)
         unit = jnp.where(restart, reciprocal(steepness), state.unit)
-        rate = jnp.where(outcome.first, line_search.first_rate(now, grad, task.eps), state.gamma * state.unit)
+        rate = jnp.where(
+            outcome.first, line_search.first_rate(now, grad, task.eps), state.gamma * state.unit
+        )
         gamma = jnp.where(restart, rate * steepness, state.gamma)
         grad *= unit
         step, change = outcome.step.delta, task.free(now, now.grad - before.grad) * unit
         sy, yy = dot(step, change), dot(change, change)
         learned = outcome.accepted & ~restart & (sy > 0) & (yy > 0)
         gamma = jnp.where(learned, sy / yy, gamma)
-        count = jnp.where(restart, 0, state.count + learned)
+        count = jnp.where(restart, 0, state.stored + learned)
         state = state._replace(
             pairs=Pairs(*(jnp.where(restart, 0, part) for part in state.pairs)), gamma=gamma
         )
@@ -114,12 +121,29 @@ class LBFGS(LineSearchMethod):
         settled = near.settled & learned & state.was_settled
         was_settled = jnp.where(learned, near.settled, state.was_settled)
         close = near.close & ((count > 0) | failed)
-        stuck = (failed & ~restart) | (scales.idle >= 30)
+        # A long sum soon hides each step's gain in rounding, while the gradient still shows it.
+        since_flattest = jnp.where(steepness < 0.9 * state.flattest, 0, state.since_flattest + 1)
+        flattest = jnp.where(since_flattest == 0, steepness, state.flattest)
+        stuck = (failed & ~restart) | (
+            jnp.minimum(scales.idle, since_flattest) >= jnp.where(close, 5, 50)
+        )
 
         concave = outcome.accepted & ~outcome.first & ~learned
         onward = line_search.begin(direction, state.search, outcome, concave)
-        search = select(outcome.accepted | restart, onward, line_search.backtrack(task, state.search, outcome.step))
-        state = state._replace(count=count, softest=softest, unit=unit, search=search, was_settled=was_settled)
+        search = select(
+            outcome.accepted | restart,
+            onward,
+            line_search.backtrack(task, state.search, outcome.step),
+        )
+        state = state._replace(
+            stored=count,
+            softest=softest,
+            unit=unit,
+            search=search,
+            was_settled=was_settled,
+            flattest=flattest,
+            since_flattest=since_flattest,
+        )
         near = Nearness(settled | is_flat, close | is_flat)
         return state, Proposal(search.point(task, now.x), near, stuck)
 
@@ -129,7 +153,7 @@ def _remember(
 ) -> State:
     """Put a pair in the oldest slot, if it was `learned`, and project the new gradient."""
     m = len(state.pairs.sy)
-    slot, history = state.count % m, state.history
+    slot, history = state.stored % m, state.history
     for row, vector in ((2 * slot, step), (2 * slot + 1, change)):
         old = lax.dynamic_index_in_dim(history, row, keepdims=False)
         history = lax.dynamic_update_index_in_dim(history, jnp.where(learned, vector, old), row, 0)

@@ -4,7 +4,7 @@ It only backtracks. Long steps come from the method's curvature update or, where
 concave and there is none, from lengthening the next first trial.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
@@ -32,7 +32,7 @@ class Search(NamedTuple):
 
 
 class LineSearchMethod(Method):
-    def accepts(self, task: Task, state: object, step: Step, scales: Scales) -> Array:
+    def accepts(self, task: Task, state: Any, step: Step, scales: Scales) -> Array:
         # Where rounding hides the change in value, the slopes still show it.
         return jnp.where(
             jnp.abs(step.rise) <= noise_over(step.delta, step.before.value, scales, task.eps),

@@ -51,7 +51,9 @@ class LevenbergMarquardt(Method):
 
     def init(self, task: Task) -> State:
         zero = jnp.zeros((), task.start.dtype)
-        return State(jnp.zeros_like(task.start), *[zero] * 5, jnp.bool_(False), jnp.int32(0))
+        return State(
+            jnp.zeros_like(task.start), zero, zero, zero, zero, zero, jnp.bool_(False), jnp.int32(0)
+        )
 
     def empty_model(self, x: Array) -> Linearisation:
         vector, square = jnp.zeros_like(x), jnp.zeros((len(x), len(x)), x.dtype)
@@ -67,7 +69,9 @@ class LevenbergMarquardt(Method):
         return jnp.where(is_bold, ratio > 0.6, trust_region.is_acceptable(ratio))
 
     def is_idle(self, task: Task, step: Step) -> Array:
-        return jnp.abs(_model(step.trial).length - _model(step.before).length) <= _rounding(task, step.before)
+        return jnp.abs(_model(step.trial).length - _model(step.before).length) <= _rounding(
+            task, step.before
+        )
 
     def conclude(self, task: Task, end: Point) -> Point:
         if not self.takes_last_step:
@@ -93,7 +97,9 @@ class LevenbergMarquardt(Method):
         origin, allowed = select(correcting, (step.trial, 0.3 * state.distance), (now, radius))
         x, predicted, distance = _step(task, origin, scale, allowed)
         radius, distance, predicted = select(
-            correcting, (state.radius, state.distance, state.predicted), (radius, distance, predicted)
+            correcting,
+            (state.radius, state.distance, state.predicted),
+            (radius, distance, predicted),
         )
 
         # The part of the residual's length that a Gauss-Newton step would remove.
@@ -103,7 +109,9 @@ class LevenbergMarquardt(Method):
         near, blind = _nearness(task, now, share, slack, first_length), _is_blind(task, now, scale)
         stuck = (outcome.scales.idle >= 20) | (blind & near.settled)
         stuck |= ~outcome.accepted & ~(radius > task.eps * _rounding(task, now))
-        state = State(scale, radius, distance, predicted, share, first_length, correcting, state.ticks + 1)
+        state = State(
+            scale, radius, distance, predicted, share, first_length, correcting, state.ticks + 1
+        )
         return state, Proposal(x, near.provided(~blind), stuck)
 
 
@@ -138,7 +146,9 @@ def _rounding(task: Task, point: Point) -> Array:
 def _agreement(task: Task, state: State, step: Step) -> Array:
     length = _model(step.before).length
     actual = 1 - jnp.square(_model(step.trial).length / length)
-    return trust_region.agreement(actual, state.predicted, 2 * _rounding(task, step.before) / length)
+    return trust_region.agreement(
+        actual, state.predicted, 2 * _rounding(task, step.before) / length
+    )
 
 
 def _digits(task: Task) -> float:
@@ -151,11 +161,17 @@ def _is_within(tolerance: Array | float, point: Point, move: Array) -> Array:
     return jnp.all(jnp.abs(move) <= tolerance * jnp.maximum(jnp.abs(point.x) * norms, length))
 
 
-def _nearness(task: Task, now: Point, share: Array, slack: Array | float, first_length: Array) -> Nearness:
+def _nearness(
+    task: Task, now: Point, share: Array, slack: Array | float, first_length: Array
+) -> Nearness:
     length, _, factor = _model(now)
     eps, rounding, digits = task.eps, _rounding(task, now), slack * _digits(task)
     settled = (
-        (_is_within(digits, now, dot(factor.inverse, factor.qtr)) & (share <= 100 * digits) & (share < 0.01))
+        (
+            _is_within(digits, now, dot(factor.inverse, factor.qtr))
+            & (share <= 100 * digits)
+            & (share < 0.01)
+        )
         | (share * length <= rounding / 2)
         | (length <= eps**2 * first_length)
     )
@@ -186,10 +202,13 @@ def _restrict(
     # In terms of u = stretch·move the region is a ball, and the damping a multiple of I.
     rows = factor.r.T * reciprocal(stretch)[:, None]
 
-    def improve(carry: tuple[Array, ...]) -> tuple[Array, ...]:
+    def improve(carry: tuple) -> tuple:
         _, move, damping, low, high, pinned, count = carry
         kept = jnp.where(pinned, move, 0)
-        system = jnp.concatenate([jnp.where(pinned[:, None], 0, rows), jnp.sqrt(damping) * jnp.eye(n, dtype=move.dtype)], axis=1)
+        system = jnp.concatenate(
+            [jnp.where(pinned[:, None], 0, rows), jnp.sqrt(damping) * jnp.eye(n, dtype=move.dtype)],
+            axis=1,
+        )
         column_scale = reciprocal(_linalg.norm(system))
         target = jnp.pad(qtr + dot(factor.r, kept), (0, n))
         damped = _linalg.qr(jnp.vstack([system * column_scale[:, None], target]), task.eps)
@@ -201,14 +220,20 @@ def _restrict(
         # Newton's method on 1/size, which is close to linear in the damping.
         bend = jnp.sum(jnp.square(dot(u / size * column_scale, damped.inverse)))
         guess = damping + (size / radius - 1) / bend
-        guess = jnp.where((guess > low) & (guess < high), guess, jnp.maximum(high / 1e3, jnp.sqrt(low) * jnp.sqrt(high)))
+        guess = jnp.where(
+            (guess > low) & (guess < high),
+            guess,
+            jnp.maximum(high / 1e3, jnp.sqrt(low) * jnp.sqrt(high)),
+        )
         crossing = fits & ~pinned & ((move < lower) | (move > upper))
         done = (fits | jnp.any(pinned)) & ~jnp.any(crossing) | (count >= 20)
         damping = jnp.where(fits | jnp.any(pinned), damping, jnp.maximum(guess, tiny))
         move = jnp.where(crossing, jnp.clip(move, lower, upper), move)
         return done, move, damping, low, high, pinned | crossing, count + 1
 
-    done = (_size(stretch * newton) <= 1.1 * radius) & jnp.all((newton >= lower) & (newton <= upper))
+    done = (_size(stretch * newton) <= 1.1 * radius) & jnp.all(
+        (newton >= lower) & (newton <= upper)
+    )
     zero, most = jnp.zeros((), newton.dtype), _size(dot(rows, qtr)) / radius
     start = done | ~(most > 0), newton, zero, zero, most, jnp.zeros(n, bool), jnp.int32(0)
     return lax.while_loop(lambda carry: ~carry[0], improve, start)[1]

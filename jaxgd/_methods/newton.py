@@ -58,7 +58,9 @@ class Newton(Method):
     def propose(self, task: Task, state: State, outcome: Outcome) -> tuple[State, Proposal]:
         now, scales, eps = outcome.now, outcome.scales, task.eps
         ratio = _agreement(task, state, outcome.step, scales)
-        radius = trust_region.resize(state.radius, state.length, jnp.where(outcome.step.finite, ratio, jnp.nan))
+        radius = trust_region.resize(
+            state.radius, state.length, jnp.where(outcome.step.finite, ratio, jnp.nan)
+        )
         radius = jnp.where(outcome.first, jnp.where(scales.reach > 0, norm(now.x), 1), radius)
         grad = task.free(now, now.grad)
 
@@ -67,15 +69,12 @@ class Newton(Method):
             hessian = jnp.where(jnp.outer(free, free) > 0, task.objective.hessian(now.x), 0)
             known = jnp.all(jnp.isfinite(hessian))  # not for abs(z)**2 at 0, say
             hessian = jnp.where(known, hessian, 0)
-            times = hessian.__matmul__
+            times: Callable[[Array], Array] = hessian.__matmul__
             steps = _exact(hessian, grad, radius, eps)
             steps = steps._replace(convex=steps.convex & (known | jnp.all(grad == 0)))
         else:
             product = task.objective.hessian_times(now.x)
-
-            def times(v: Array) -> Array:
-                return task.free(now, product(v))
-
+            times = lambda v: task.free(now, product(v))  # noqa: E731
             steps = _truncated(task, now, times, radius, scales)
 
         def gain(x: Array) -> Array:
@@ -100,7 +99,11 @@ def _agreement(task: Task, state: State, step: Step, scales: Scales) -> Array:
 def _exact(hessian: Array, grad: Array, radius: Array, eps: float) -> Steps:
     # Scaling to a unit diagonal keeps small eigenvalues accurate, whatever the units.
     diagonal = jnp.sqrt(jnp.abs(jnp.diagonal(hessian)))
-    scale = jnp.where(diagonal > 0, reciprocal(diagonal), jnp.where(largest(hessian) > 0, lax.rsqrt(largest(hessian)), 1))
+    scale = jnp.where(
+        diagonal > 0,
+        reciprocal(diagonal),
+        jnp.where(largest(hessian) > 0, lax.rsqrt(largest(hessian)), 1),
+    )
     values, vectors = jnp.linalg.eigh(hessian * scale * scale[:, None])
     floor = 4 * eps * largest(values) + jnp.finfo(grad.dtype).tiny
     undamped = -scale * dot(vectors, dot(grad * scale, vectors) / jnp.maximum(values, floor))
@@ -136,8 +139,12 @@ def _truncated(
         probe = task.free(now, jax.random.normal(jax.random.key(0), grad.shape, grad.dtype))
         push = probe * task.eps**2 * norm(times(probe)) * radius / jnp.sum(jnp.square(probe))
         escape, convex = _steihaug(times, push, radius, 1e-6)
-        convex |= jnp.sum(escape * times(escape)) >= -(task.eps**0.5) * norm(push) * radius / task.eps**2
-        return jnp.where(convex, step, escape * jnp.where(jnp.sum(escape * grad) > 0, -1, 1)), convex
+        convex |= (
+            jnp.sum(escape * times(escape)) >= -(task.eps**0.5) * norm(push) * radius / task.eps**2
+        )
+        return jnp.where(
+            convex, step, escape * jnp.where(jnp.sum(escape * grad) > 0, -1, 1)
+        ), convex
 
     near = nearness(now, step, -jnp.sum(grad * step) / 2, scales, task.eps)
     inside, convex = lax.cond(interior & near.close, look_around, lambda: (step, interior))
@@ -150,7 +157,7 @@ def _steihaug(
     """Conjugate gradients, stopped at the region's edge. Also says whether they ended inside."""
     size = norm(grad)
 
-    def iterate(carry: tuple[Array, ...]) -> tuple[Array, ...]:
+    def iterate(carry: tuple) -> tuple:
         step, residual, direction, squares, _, count = carry  # the step is in units of the radius
         curved = times(direction)
         curvature = jnp.sum(direction * curved)
@@ -161,12 +168,26 @@ def _steihaug(
         step += jnp.where(inside, alpha * size / radius, to_edge) * direction
         residual -= alpha * curved
         new_squares = jnp.sum(residual * residual)
-        return step, residual, residual + new_squares / squares * direction, new_squares, inside, count + 1
+        return (
+            step,
+            residual,
+            residual + new_squares / squares * direction,
+            new_squares,
+            inside,
+            count + 1,
+        )
 
     def unfinished(carry: tuple[Array, ...]) -> Array:
         return carry[4] & (carry[3] > tolerance**2) & (carry[5] < min(2 * len(grad), 1000))
 
     downhill = -grad * reciprocal(size)
-    start = jnp.zeros_like(grad), downhill, downhill, jnp.sum(downhill**2), jnp.bool_(True), jnp.int32(0)
+    start = (
+        jnp.zeros_like(grad),
+        downhill,
+        downhill,
+        jnp.sum(downhill**2),
+        jnp.bool_(True),
+        jnp.int32(0),
+    )
     step, *_, inside, _ = lax.while_loop(unfinished, iterate, start)
     return step * radius, inside

@@ -10,7 +10,6 @@ import jax.numpy as jnp
 from jax import Array
 
 from .._linalg import dot, every, length
-from .._objective import Point
 from .._pytree import record
 from .._stopping import Scales, noise_over
 from .._task import Task
@@ -66,6 +65,8 @@ class Proximal(Method):
         x = task.feasible(origin - rate * (now.grad + momentum * change), rate)
         rejections = jnp.where(accepted, 0, state.rejections + 1)
         estimate = state.secant.observe(task, outcome)
-        stuck = (rejections > 2 * line_search.MAX_TRIALS) | ((outcome.scales.idle >= 30) & every(x == now.x))
+        stuck = (rejections > 2 * line_search.MAX_TRIALS) | (
+            (outcome.scales.idle >= 30) & every(x == now.x)
+        )
         proposal = Proposal(x, estimate.nearness(task, outcome), stuck, rate)
         return State(rate, streak, origin, rejections, estimate), proposal

@@ -20,7 +20,7 @@ class Secant(NamedTuple):
     anchor_grad: Array
     short: Array
     long: Array
-    count: Array
+    steps: Array
 
     @classmethod
     def empty(cls, x: Array) -> "Secant":
@@ -32,10 +32,12 @@ class Secant(NamedTuple):
         seen = outcome.step.finite & ~outcome.first
         short = _curvature(task, before.x, before.grad, trial, self.short)
         long = _curvature(task, self.anchor_x, self.anchor_grad, now, self.long)
-        count = self.count + outcome.accepted
-        # The anchor moves at steps 1, 2, 4, 8 ...; just after a move, the old estimate is the better.
+        count = self.steps + outcome.accepted
+        # The anchor moves at steps 1, 2, 4 ... Just after that, the old estimate is the better one.
         moves = outcome.accepted & (count & (count - 1) == 0)
-        long = jnp.where(moves, long, jnp.where(long > 0, jnp.minimum(long, jnp.abs(self.long)), long))
+        long = jnp.where(
+            moves, long, jnp.where(long > 0, jnp.minimum(long, jnp.abs(self.long)), long)
+        )
         anchor = select(moves, (now.x, now.grad), (self.anchor_x, self.anchor_grad))
         return Secant(*anchor, *select(seen, (short, long), (self.short, self.long)), count)
 
@@ -53,8 +55,12 @@ class Secant(NamedTuple):
         gain, eps = dot(step, step / size) / 2, task.eps
         near = confirmed(nearness(now, step, gain, outcome.scales, eps), task, now, outcome.scales)
         # A large constant in the objective makes any gain look small, while x still has far to go.
-        is_near = (length(step) <= eps**0.4 * outcome.scales.reach) | (gain <= eps * jnp.abs(now.value))
-        return near.provided(is_near & ((jnp.minimum(self.short, self.long) > 0) | every(step == 0)))
+        is_near = (length(step) <= eps**0.4 * outcome.scales.reach) | (
+            gain <= eps * jnp.abs(now.value)
+        )
+        return near.provided(
+            is_near & ((jnp.minimum(self.short, self.long) > 0) | every(step == 0))
+        )
 
 
 def _curvature(task: Task, x: Array, grad: Array, point: Point, otherwise: Array) -> Array:

@@ -61,7 +61,11 @@ class UpdateRule(Method):
             if hidden is not None:  # it steps from one point, and its answer is another
                 point = task().objective.evaluate(task().feasible(hidden))
             leaves, inner = optimizer.step(
-                layout.unflatten(point.x), inner, point.value, layout.unflatten(point.grad), objective
+                layout.unflatten(point.x),
+                inner,
+                point.value,
+                layout.unflatten(point.grad),
+                objective,
             )
             hidden = None if hidden is None else task().feasible(layout.flatten(leaves))
             x = layout.flatten(optimizer.answer(leaves, inner))
@@ -87,14 +91,20 @@ class UpdateRule(Method):
 
     def propose(self, task: Task, state: State, outcome: Outcome) -> tuple[State, Proposal]:
         now, estimate = outcome.now, state.secant.observe(task, outcome)
-        x, optimizer, prox_step = self.step(now._replace(grad=task.free(now, now.grad)), state.optimizer, estimate.count - 1)
+        x, optimizer, prox_step = self.step(
+            now._replace(grad=task.free(now, now.grad)), state.optimizer, estimate.steps - 1
+        )
         x, probing = task.feasible(x, prox_step), jnp.bool_(False)
         if task.settings.tol is None:
             # With no curvature to judge by, an optimiser such as Adam would leap off a minimum.
             probing = outcome.first
-            x, optimizer = select(probing, (secant.probe(task, now), state.optimizer), (x, optimizer))
+            x, optimizer = select(
+                probing, (secant.probe(task, now), state.optimizer), (x, optimizer)
+            )
         turned = dot(jnp.sign(now.grad), outcome.step.before.grad) < 0
-        oscillation = state.oscillation + (turned - state.oscillation) / jnp.minimum(estimate.count, 20)
+        oscillation = state.oscillation + (turned - state.oscillation) / jnp.minimum(
+            estimate.steps, 20
+        )
         near = estimate.nearness(task, outcome)
         near = near._replace(settled=near.settled | (near.close & state.probing))
         return State(optimizer, estimate, probing, oscillation), Proposal(

@@ -28,13 +28,17 @@ def main():
             compiled = jax.jit(mapped).lower(targets).compile()
             assert_allclose(compiled(targets), slopes, rtol=1e-5)
             assert compiled(targets).sharding.is_equivalent_to(rows, 1)
-            assert not any(op in compiled.as_text() for op in ("all-gather", "all-reduce", "all-to-all"))
+            assert not any(
+                op in compiled.as_text() for op in ("all-gather", "all-reduce", "all-to-all")
+            )
 
         def train(data):
             def loss(w, batch):
                 return jnp.mean((batch @ w - 1) ** 2)
 
-            return jaxgd.train(loss, jnp.zeros(8), data, optimizer=optax.adam(1e-3), batch_size=8, epochs=3)
+            return jaxgd.train(
+                loss, jnp.zeros(8), data, optimizer=optax.adam(1e-3), batch_size=8, epochs=3
+            )
 
         assert_allclose(train(jax.device_put(y, rows)).params, train(y).params, rtol=1e-4)
 
