@@ -118,7 +118,7 @@ def _squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def shaped_like_y(prediction: Any, y: Any) -> Array:
-    """A column and a row of one length are the same data. Nothing else broadcasts but a constant."""
+    """A column and a row of one length are the same data. Only a constant broadcasts."""
     if isinstance(prediction, tuple | list | dict) or prediction is None:
         raise TypeError(
             f"model must return one array shaped like y, not a {type(prediction).__name__}"

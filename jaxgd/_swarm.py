@@ -41,7 +41,8 @@ def particle_swarm(
     Each particle remembers its best point p. In each step it tries p + F·(q − p) + F·(a − b) in
     some of its coordinates, where q is a leader's best point and a and b are those of other
     particles, and it keeps the F and the share of coordinates that worked. NaN counts as worse
-    than any value. `polish` then runs `minimize` from each particle, if `fun` has a gradient.
+    than any value. `polish` then runs `minimize` from each particle and from some random points,
+    if `fun` has a gradient.
 
     The result has converged if the polish did, or if the best value had stopped falling. That
     shows a local minimum; no search can prove a global one.

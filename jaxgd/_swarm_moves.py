@@ -31,7 +31,7 @@ class Flight(NamedTuple):
 
 
 def fly(task: Task, key: Array, steps: Array, count: int, entries: int) -> tuple[Array, Flight]:
-    """The best point found and then each particle's own, in the box; and the flight's end."""
+    """Points that are worth a polish, the best first, and the end of the flight."""
     assert task.box is not None
     (lower, upper), n, dtype = task.box, len(task.start), task.start.dtype
 
@@ -72,7 +72,9 @@ def fly(task: Task, key: Array, steps: Array, count: int, entries: int) -> tuple
     history = (jnp.zeros((entries, n), dtype), jnp.zeros(entries, dtype)) if entries else None
     start = Flight(swarm, jnp.full(n, 0.5, dtype), worst[0], jnp.zeros_like(steps), history)
     end = fuse(lambda start: lax.fori_loop(0, steps + 1, step, start), start)
-    return place(jnp.vstack([end.best, end.swarm.points])), end
+    # Between steep basins of like depth a swarm chooses by luck, where scattered starts try all.
+    scattered = table[: min(count, 32) * n].reshape(-1, n)
+    return place(jnp.vstack([end.best, end.swarm.points, scattered])), end
 
 
 def _move(swarm: Swarm, draws: Array) -> Swarm:

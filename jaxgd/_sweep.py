@@ -126,6 +126,6 @@ def _default_rates(job: Minimisation) -> Array:
     near = task.complete(task.objective.evaluate(task.feasible(here.x - rate / 10 * here.grad)))
     inverse_curvature = length(near.x - here.x) / length(near.grad - here.grad)
     middle = jnp.where(
-        (inverse_curvature > 0) & (inverse_curvature < 100 * rate), inverse_curvature, rate
+        (inverse_curvature > 0) & jnp.isfinite(inverse_curvature), inverse_curvature, rate
     )
     return middle * np.logspace(-4, 2, 49, dtype=here.x.dtype)

@@ -70,7 +70,7 @@ def path(
         ax.set_ylim(grids[1].min(), grids[1].max())
     ax.set_xlim(grids[0].min(), grids[0].max())
     ax.plot(*points.T, ".-", color=_COLOURS[0], linewidth=0.9, label=f"{len(values) - 1} steps")
-    ax.plot(*points[0], "o", color=_COLOURS[0], markerfacecolor="white", label="start")
+    ax.plot(*points[0], "o", color=_COLOURS[0], markerfacecolor="white", label="start", clip_on=False, zorder=3)
     ax.plot(*points[-1], "*", color=_COLOURS[1], markersize=12, label="end")
     return _finish(ax, *labels)
 
@@ -144,8 +144,6 @@ def fit(
     >>> x, y = [0, 1, 2, 3], [0.1, 0.9, 2.2, 2.9]
     >>> ax = jaxgd.plot.fit(jaxgd.fit(lambda p, x: p[0] + p[1] * x, x, y, [0, 0]), x, y)
     """
-    from mpl_toolkits.axes_grid1 import make_axes_locatable
-
     labels = [str(getattr(data, "name", None) or default) for data, default in ((x, "x"), (y, "y"))]
     leaves, join = split(as_arrays(x, "x"))
     measured = np.asarray(as_array(y, "y")).ravel()
@@ -166,7 +164,7 @@ def fit(
     )
 
     ax = _axes(ax)
-    strip = make_axes_locatable(ax).append_axes("bottom", size="28%", pad=0.08, sharex=ax)
+    strip = _strip_below(ax)
     dots = {"fmt": "o", "color": _COLOURS[0], "markersize": 3, "elinewidth": 0.7}
     ax.errorbar(at.ravel(), measured, bars, label="data", **dots)  # type: ignore[arg-type]
     ax.plot(grid, np.ravel(f.predict(dense)), color=_COLOURS[1], label="fit", zorder=3)
@@ -330,6 +328,14 @@ def _axes(ax: Axes | None) -> Axes:
     return pyplot.subplots(figsize=(5.6, 4), layout="constrained")[1]
 
 
+def _strip_below(ax: Axes) -> Axes:
+    if (cell := ax.get_subplotspec()) is None:
+        return ax.inset_axes((0, -0.3, 1, 0.27), sharex=ax)
+    rows = cell.subgridspec(2, 1, height_ratios=(3.5, 1), hspace=0.04)
+    ax.set_subplotspec(rows[0])
+    return ax.figure.add_subplot(rows[1], sharex=ax)
+
+
 def _finish(ax: Axes, xlabel: str, ylabel: str, legend: Any = None) -> Axes:
     """Label the axes. Names come from users, so a dollar sign in one is not a formula."""
     ax.set_xlabel(xlabel, parse_math=False)
@@ -338,7 +344,7 @@ def _finish(ax: Axes, xlabel: str, ylabel: str, legend: Any = None) -> Axes:
     handles, texts = legend or ax.get_legend_handles_labels()
     if handles:
         for shown, text in zip(
-            ax.legend(handles, ["."] * len(texts), frameon=False).get_texts(), texts
+            ax.legend(handles, ["."] * len(texts), edgecolor="none", framealpha=0.85).get_texts(), texts
         ):
             shown.set(text=text, parse_math=False)
     return ax
