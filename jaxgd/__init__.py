@@ -3,7 +3,7 @@
 from . import plot, prox
 from ._batch import batch
 from ._fit import fit
-from ._fit_many import each, fit_many
+from ._fit_many import fit_many
 from ._fit_result import FitResult
 from ._likelihood import Covariance, covariance
 from ._methods.bfgs import BFGS
@@ -12,6 +12,7 @@ from ._methods.lbfgs import LBFGS
 from ._methods.newton import Newton
 from ._minimize import least_squares, minimize
 from ._multistart import Minima, MultistartResult, multistart
+from ._predictors import each
 from ._result import History, Result
 from ._status import ConvergenceWarning, Status
 from ._swarm import particle_swarm

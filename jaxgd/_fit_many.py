@@ -15,25 +15,12 @@ from ._fit_result import FitResult
 from ._loop import Solution
 from ._params import broadcasts_to
 from ._precision import Precision
-from ._pytree import PyTree, is_array, record
+from ._predictors import each
+from ._pytree import PyTree, is_array
 from ._settings import Options
 from ._snapshot import reuse
 from ._solve import solve
 from ._trace import Traced, trace
-
-
-@record
-class each:
-    """Mark an argument of `fit_many`, or a part of one, as having a value for each data set.
-
-    >>> import numpy as np, jaxgd
-    >>> x = np.array([[1.0, 2.0, 3.0], [10.0, 20.0, 30.0]])
-    >>> f = jaxgd.fit_many(lambda p, x: p * x, jaxgd.each(x), 2 * x, 1.0)
-    >>> print(f.params.round(6))
-    [2. 2.]
-    """
-
-    value: PyTree
 
 
 def fit_many(

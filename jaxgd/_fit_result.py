@@ -10,9 +10,10 @@ import numpy as np
 import scipy.special
 
 from . import _covariance, _precision
+from ._data import is_number
 from ._linalg import norm
 from ._params import Layout, is_parameter, names
-from ._predictors import Model, as_indices, read_predictors
+from ._predictors import Model, as_indices, each, read_predictors
 from ._pytree import PyTree, is_traced, record, split, static
 from ._result import Array, History
 from ._status import describe
@@ -70,7 +71,7 @@ class FitResult:
         return _covariance.matrix(self._flat(self.stderr), self.cov_root)
 
     def predict(self, x: PyTree) -> Array:
-        """The fitted model at `x`, which all the fits of a batch share."""
+        """The fitted model at `x`, which the fits of a batch share unless it is in `each`."""
         return self._evaluate(x, spread=False)[0]
 
     def band(self, x: PyTree, level: float = 0.95) -> tuple[Array, Array]:
@@ -104,23 +105,19 @@ class FitResult:
 
     def _evaluate(self, x: PyTree, spread: bool) -> tuple[Array, Array]:
         leaves, join = split(self.params, is_parameter)
+        x, x_axis = (x.value, 0) if isinstance(x, each) else (x, None)
         precision = _precision.choose(leaves, x)
         with precision.scope():
-            arrays, _, join_x = read_predictors(
-                np.asarray(x, float) if np.isscalar(x) else x, precision
-            )
-            indices = (
-                self.model.indices
-                if len(arrays) == len(self.model.indices)
-                else [False] * len(arrays)
-            )
-            points = join_x(as_indices(list(map(jnp.asarray, arrays)), indices))
+            arrays, _, join_x = read_predictors(float(x) if is_number(x) else x, precision)
+            is_alike = len(arrays) == len(self.model.indices)
+            arrays = as_indices(arrays, self.model.indices if is_alike else [False] * len(arrays))
 
-            def one(leaves: list[jax.Array], root: jax.Array) -> tuple[jax.Array, Any]:
+            def one(leaves: list[jax.Array], root: jax.Array, arrays: list[jax.Array]) -> Any:
                 layout = Layout.of(leaves)
 
                 def curve(vector: jax.Array) -> jax.Array:
-                    return jnp.asarray(self.model.fun(join(layout.unflatten(vector)), points))
+                    params = join(layout.unflatten(vector))
+                    return jnp.asarray(self.model.fun(params, join_x(arrays)))
 
                 vector = layout.flatten(leaves)
                 if not spread:
@@ -130,8 +127,9 @@ class FitResult:
 
             mapped: Any = one
             for _ in range(np.ndim(self.status)):
-                mapped = jax.vmap(mapped)
-            return precision.deliver(mapped(list(map(jnp.asarray, leaves)), self.cov_root))
+                mapped = jax.vmap(mapped, (0, 0, x_axis))
+            inputs = jax.tree.map(jnp.asarray, (leaves, self.cov_root, arrays))
+            return precision.deliver(mapped(*inputs))
 
     def _flat(self, tree: PyTree) -> Array:
         xp = np if isinstance(self.cov_root, np.ndarray) else jnp

@@ -8,7 +8,9 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-from jax import lax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend.core import Jaxpr, JaxprEqn
 
@@ -25,7 +27,7 @@ _INLINE = frozenset(
     complex concatenate cond conj convert_element_type copy copy_p cos cosh custom_jvp_call
     custom_vjp_call digamma div dynamic_slice dynamic_update_slice eq erf erfc exp exp2 expm1 floor
     gather ge gt imag integer_pow iota is_finite jit le lgamma log log1p logistic lt max min mul ne
-    neg not one_minus_square or pad pow real rem reshape rev round rsqrt scan select_n sign sin sinh
+    neg not one_minus_square optimization_barrier or pad pow real rem reshape rev round rsqrt scan select_n sign sin sinh
     slice split sqrt square squeeze stack stop_gradient sub tan tanh tile transpose unstack while
     xla_metadata_value xor
     """.split()  # noqa: SIM905
@@ -55,14 +57,30 @@ def _is_inline(eqn: JaxprEqn) -> bool:
 
 
 def fuse(fun: Callable[..., PyTree], *args: PyTree) -> PyTree:
-    """Call `fun`, as one kernel if it can be."""
-    traced = jax.jit(fun)
-    outputs = traced(*args)
-    if not fits_one_kernel(traced.trace(*args).jaxpr.jaxpr):
-        return outputs
-    return jax.tree.map(
-        lambda a: set_xla_metadata(a, xla_cpu_small_call="true", inlineable="false"), outputs
+    """Call `fun`, as one kernel if it can be. Only for lowering: `vmap` might undo that."""
+    closed, shapes = jax.make_jaxpr(fun, return_shape=True)(*args)
+    inputs, count = [*closed.consts, *jax.tree.leaves(args)], len(closed.consts)
+
+    def call(inputs: list[Any]) -> list[Array]:
+        return jax.core.eval_jaxpr(closed.jaxpr, inputs[:count], *inputs[count:])
+
+    is_plain = all(jnp.size(a) and isinstance(jax.typeof(a).dtype, np.dtype) for a in inputs)
+    outputs = (
+        _as_kernel(call, inputs) if is_plain and fits_one_kernel(closed.jaxpr) else call(inputs)
     )
+    return jax.tree.structure(shapes).unflatten(outputs)
+
+
+def _as_kernel(call: Callable[[list[Any]], list[Array]], inputs: list[Any]) -> list[Array]:
+    # JAX 0.10 aborts the process if a kernel has an input that it does not read. So this one reads
+    # an entry of each, and barriers keep XLA from folding an input in or dropping that reading.
+    @jax.jit
+    def kernel(inputs: list[Array]) -> tuple[list[Array], Any]:
+        return call(inputs), sum(jnp.ravel(a)[0].real.astype(jnp.float32) for a in inputs)
+
+    outputs, witness = kernel(lax.optimization_barrier(inputs))
+    witness = set_xla_metadata(witness, xla_cpu_small_call="true", inlineable="false")
+    return lax.optimization_barrier((outputs, witness))[0]
 
 
 def take(tree: PyTree, index: Any) -> PyTree:

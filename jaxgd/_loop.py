@@ -93,7 +93,10 @@ def _judge(task: Task, outcome: Outcome, proposal: Proposal, slope: Array, nit: 
     now, trial, scales, tol = outcome.now, outcome.step.trial, outcome.scales, task.settings.tol
     out_of_steps = nit >= task.settings.max_steps
     if tol is None:
-        ending = proposal.stuck | out_of_steps | (scales.idle >= task.settings.method.patience)
+        # Long steps may be idle only because a large constant in the objective hides their gain.
+        is_short = length(outcome.step.delta) <= task.eps**0.4 * scales.reach
+        is_idle = scales.idle // jnp.where(is_short, 1, 20) >= task.settings.method.patience
+        ending = proposal.stuck | out_of_steps | is_idle
         converged = proposal.nearness.settled | (proposal.nearness.close & ending)
     else:
         converged = (slope <= tol) & ((tol > 0) | out_of_steps) & proposal.may_be_minimum

@@ -83,11 +83,13 @@ class Poisson(_Weighted):
         self.counts = counts
 
     def value(self, residual: Array, sum_of_squares: Array | None = None) -> Array:
-        excess, seen = residual - self.counts, self.counts > 0
+        seen = self.counts > 0
+        # The second term is 0, but gives an empty bin its derivative by the count.
+        empty = residual - self.counts * jnp.log(jnp.where(seen | (residual <= 0), 1, residual))
         counts = jnp.where(seen, self.counts, 1)
         ratio = jnp.where(seen, residual, 1) / counts
         # With the rounded ratio in both places, its rounding error cancels.
-        terms = jnp.where(seen, counts * (ratio - 1 - jnp.log(ratio)), excess)
+        terms = jnp.where(seen, counts * (ratio - 1 - jnp.log(ratio)), empty)
         return jnp.sum(jnp.where(residual < 0, jnp.nan, terms))
 
     def reweigh(self, residual: Array) -> tuple[Array, Array]:

@@ -67,6 +67,11 @@ class MultistartResult(Result):
         count = np.bincount(basin[basin >= 0], minlength=len(best))
         return Minima(join([np.asarray(a)[best] for a in leaves]), value[best], count, basin)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A traced program cannot be pickled, so take along what it is kept for."""
+        minima = {} if np.ndim(self.status) else {"minima": self.minima}
+        return vars(self) | minima | {"job": None}
+
     def __repr__(self) -> str:
         is_whole = not is_traced(self) and hasattr(self.runs.status, "shape")
         return Result.__repr__(self) + (f"\n runs: {self.runs.message}" if is_whole else "")

@@ -102,7 +102,7 @@ class Observations:
         if self.sigma is not None:
             # Cleaned first: 0 times NaN would reach the derivative by sigma.
             difference = jnp.where(missing, 0, difference) * (
-                1 / jnp.where(jnp.isnan(self.sigma), 1, self.sigma)
+                1 / jnp.where(self.sigma > 0, self.sigma, 1)
             )
             return as_real_vector(difference)
         return as_real_vector(jnp.where(missing, 0, difference))

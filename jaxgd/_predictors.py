@@ -8,7 +8,7 @@ from jax import Array
 
 from ._data import as_arrays, holds_integers
 from ._precision import Precision
-from ._pytree import PyTree, is_array, split
+from ._pytree import PyTree, is_array, record, split
 
 T = TypeVar("T")
 
@@ -18,6 +18,20 @@ class Model(NamedTuple):
 
     fun: Callable[..., Any]
     indices: tuple[bool, ...]
+
+
+@record
+class each:
+    """Mark an argument of `fit_many`, or a part of one, as having a value for each data set.
+
+    >>> import numpy as np, jaxgd
+    >>> x = np.array([[1.0, 2.0, 3.0], [10.0, 20.0, 30.0]])
+    >>> f = jaxgd.fit_many(lambda p, x: p * x, jaxgd.each(x), 2 * x, 1.0)
+    >>> print(f.params.round(6))
+    [2. 2.]
+    """
+
+    value: PyTree
 
 
 def read_predictors(

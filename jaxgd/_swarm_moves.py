@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ._kernel import fuse, put, take
+from ._kernel import put, take
 from ._task import Task
 
 _HABITS = 9  # random numbers that a particle needs in each step, beside one for each variable
@@ -71,7 +71,7 @@ def fly(task: Task, key: Array, steps: Array, count: int, entries: int) -> tuple
     swarm = Swarm(jnp.zeros((count, n), dtype), worst, half, half)
     history = (jnp.zeros((entries, n), dtype), jnp.zeros(entries, dtype)) if entries else None
     start = Flight(swarm, jnp.full(n, 0.5, dtype), worst[0], jnp.zeros_like(steps), history)
-    end = fuse(lambda start: lax.fori_loop(0, steps + 1, step, start), start)
+    end = lax.fori_loop(0, steps + 1, step, start)
     # Between steep basins of like depth a swarm chooses by luck, where scattered starts try all.
     scattered = table[: min(count, 32) * n].reshape(-1, n)
     return place(jnp.vstack([end.best, end.swarm.points, scattered])), end

@@ -16,6 +16,7 @@ from . import _precision
 from ._bounds import read_fixed
 from ._data import as_arrays, refuse_gaps, refuse_misaligned
 from ._epochs import Record, State, Trainer, run_epochs
+from ._methods.gd import GD
 from ._optimizer import is_transformation
 from ._params import Parameters, with_float_numbers
 from ._precision import Precision
@@ -113,7 +114,7 @@ def train(
             with `has_aux` it returns `(value, aux)`; with both, `(value, (new_state, aux))`.
         params: Any pytree, such as an Equinox or Flax model.
         data: Any pytree of arrays, whose first axis is the rows.
-        optimizer: An optax transformation. The default is `optax.adam(1e-3)`.
+        optimizer: An optax transformation, or `GD` with a rate. The default is `optax.adam(1e-3)`.
         batch_size: Rows in each step.
         epochs: Passes over the data; with `resume`, further passes.
         key: A random key or a seed, for the shuffles and for `loss`. None is seed 0.
@@ -142,6 +143,8 @@ def train(
         raise ValueError("patience and validation_loss need validation data")
     patience = None if patience is None else whole_number(patience, "patience", 1)
     optimizer = optax.adam(1e-3) if optimizer is None else optimizer
+    if isinstance(optimizer, GD) and optimizer.learning_rate is not None:
+        optimizer = optimizer.as_optax()
     if not is_transformation(optimizer):
         raise TypeError(
             f"optimizer must be an optax transformation such as optax.adam(1e-3), not {optimizer!r}"

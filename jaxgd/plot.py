@@ -70,7 +70,15 @@ def path(
         ax.set_ylim(grids[1].min(), grids[1].max())
     ax.set_xlim(grids[0].min(), grids[0].max())
     ax.plot(*points.T, ".-", color=_COLOURS[0], linewidth=0.9, label=f"{len(values) - 1} steps")
-    ax.plot(*points[0], "o", color=_COLOURS[0], markerfacecolor="white", label="start", clip_on=False, zorder=3)
+    ax.plot(
+        *points[0],
+        "o",
+        color=_COLOURS[0],
+        markerfacecolor="white",
+        label="start",
+        clip_on=False,
+        zorder=3,
+    )
     ax.plot(*points[-1], "*", color=_COLOURS[1], markersize=12, label="end")
     return _finish(ax, *labels)
 
@@ -344,7 +352,8 @@ def _finish(ax: Axes, xlabel: str, ylabel: str, legend: Any = None) -> Axes:
     handles, texts = legend or ax.get_legend_handles_labels()
     if handles:
         for shown, text in zip(
-            ax.legend(handles, ["."] * len(texts), edgecolor="none", framealpha=0.85).get_texts(), texts
+            ax.legend(handles, ["."] * len(texts), edgecolor="none", framealpha=0.85).get_texts(),
+            texts,
         ):
             shown.set(text=text, parse_math=False)
     return ax

@@ -48,6 +48,7 @@ def test_each_data_set_gets_the_answer_it_would_get_alone():
         assert_allclose(many.params[i], one.params)
         assert_allclose(many.cov[i], one.cov, atol=1e-12)
         assert_allclose(many.band(X)[0][i], one.band(X)[0])
+        assert_allclose(many.predict(each(x))[i], one.predict(x[i]))
 
 
 def test_memory_mapped_uint16_cube(tmp_path):

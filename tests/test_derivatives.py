@@ -148,6 +148,13 @@ def test_fit_by_its_data(options):
     assert_matches_differences(fields, data, np.random.default_rng(0).normal(size=data.shape) / 10)
 
 
+def test_poisson_fit_by_an_empty_bin():
+    def mean(counts):
+        return jaxgd.fit(lambda p, x: p, None, counts, 1.0, loss="poisson").params
+
+    assert_allclose(jax.grad(mean)(jnp.array([9.0, 4, 0, 2])), 0.25, rtol=1e-6)
+
+
 def test_least_squares_uses_the_full_hessian():
     def solution(t):
         return jaxgd.least_squares(lambda x: jnp.stack([x**2 - t, x - 3]), 2.0, tol=1e-12).x

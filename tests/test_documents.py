@@ -38,7 +38,8 @@ def test_page_runs_and_prints_what_it_shows(page, capsys):
 
 def test_reference_is_up_to_date():
     render = runpy.run_path(ROOT / "docs" / "make_reference.py")["render"]
-    assert (ROOT / "docs" / "reference.md").read_text(encoding="utf-8") == render()
+    is_current = (ROOT / "docs" / "reference.md").read_text(encoding="utf-8") == render()
+    assert is_current, "run python docs/make_reference.py"
 
 
 def test_demo(tmp_path):

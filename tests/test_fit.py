@@ -188,6 +188,15 @@ def test_gaps_are_left_out(with_gaps, where):
     assert_same_fit(f, fit(peak, p0=START, **{name: a[~gaps] for name, a in data.items()}))
 
 
+def test_missing_row_may_have_any_sigma():
+    counts = np.ma.masked_equal([9.0, 4, 0, 2, 1], 0)
+    f = fit(line, range(5), counts, [0, 0], sigma=np.sqrt(counts.data))
+    assert_allclose(
+        f.params[::-1],
+        np.polyfit([0, 1, 3, 4], counts.compressed(), 1, w=counts.compressed() ** -0.5),
+    )
+
+
 def test_integers_do_not_wrap():
     x, y = np.arange(0, 250, 10, dtype=np.uint8), np.arange(100, 350, 10, dtype=np.uint16)
     f = fit(lambda p, x: p[0] + p[1] * (x - 100), x, y, lambda x, y: [y[0] - y[-1], 1], max_steps=0)

@@ -107,6 +107,21 @@ def test_leaves_a_saddle(method, n):
     assert r.fun < 1e-12
 
 
+def test_inflection_is_not_a_minimum():
+    assert_allclose(jaxgd.minimize(lambda x: x**4 / 4 - x**3 / 3, -1.0).x, 1)
+
+
+@pytest.mark.parametrize("method", [None, "lbfgs", "newton"])
+def test_large_constant_does_not_end_a_float32_run(method):
+    r = jaxgd.minimize(lambda x: 1e5 + rosenbrock(x), jnp.array([-1.2, 1]), method=method)
+    assert r.success
+    assert_allclose(r.x, 1, atol=0.01)
+
+
+def test_unused_argument():
+    assert_allclose(jaxgd.minimize(lambda x, a, b: (x - a) ** 2, 0.0, (2.0, np.ones(3))).x, 2)
+
+
 def test_finds_a_flat_valley_behind_a_steep_one():
     rotation = np.linalg.qr(np.random.default_rng(0).normal(size=(4, 4)))[0]
     r = jaxgd.minimize(

@@ -1,5 +1,7 @@
 """Global searches and the sweep of learning rates."""
 
+import pickle
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -25,7 +27,7 @@ def test_every_minimum_of_the_wavy_curve(options, unit, scale):
     )
     assert_allclose(m.x / unit, 5.146, atol=1e-3)
     assert_allclose(m.minima.x / unit, grid[dips[np.argsort(values[1:-1][dips])]], atol=1e-3)
-    assert m.minima.count.sum() == 200
+    assert pickle.loads(pickle.dumps(m)).minima.count.sum() == 200
 
 
 def test_equal_minima_stay_apart_and_saddles_are_left_out():

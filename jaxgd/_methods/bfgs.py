@@ -99,7 +99,7 @@ class BFGS(LineSearchMethod):
         # An audit holds for as long as the point stays put.
         moved = outcome.accepted & (scales.idle == 0) & ~(near.close & (state.column == n))
         column = jnp.where(moved | (outcome.accepted & _is_probing(state)), SEARCHING, state.column)
-        exhausted = (backtracking & failed) | (scales.idle >= jnp.where(column == n, 20, 3))
+        exhausted = (backtracking & failed) | (scales.idle >= jnp.where(column == n, 60, 3))
         advance = (probed & ~repeat) | ((column == SEARCHING) & (near.settled | exhausted))
         stuck = ((column == n) & exhausted) | (probed & _met_a_cliff(task, state, outcome))
         column = jnp.where(advance & ~stuck, _next_column(task, now, column), column)
@@ -111,7 +111,11 @@ class BFGS(LineSearchMethod):
             return line_search.backtrack(task, state.search, outcome.step), state.way
 
         def audit() -> tuple[Search, Array]:
-            return select(repeat, (further, state.way), _probe(task, root, column, outcome, size))
+            return select(
+                repeat,
+                (further, state.way),
+                _probe(task, root, column, outcome, size, near.settled),
+            )
 
         probing = (column > SEARCHING) & (column < n)
         search, way = lax.switch(
@@ -206,7 +210,7 @@ def _next_column(task: Task, now: Point, column: Array) -> Array:
 
 
 def _probe(
-    task: Task, root: Array, column: Array, outcome: Outcome, size: Array
+    task: Task, root: Array, column: Array, outcome: Outcome, size: Array, settled: Array
 ) -> tuple[Search, Array]:
     """A short step along one column of Z: downhill, unless a bound is in the way."""
     now, reach = outcome.now, outcome.scales.reach
@@ -217,7 +221,10 @@ def _probe(
     alpha = jnp.maximum(
         task.eps**0.5 / length(direction / size), task.eps**0.4 * jnp.sqrt(jnp.abs(now.value))
     )
-    sign = jnp.where(dot(direction, now.grad) > 0, -1, 1).astype(root.dtype)
+    # It also passes well beyond the model's minimum, which may be only an inflection, as in x³.
+    slope = dot(direction, now.grad)
+    alpha = jnp.maximum(alpha, jnp.where(settled, 8 * jnp.abs(slope), 0))
+    sign = jnp.where(slope > 0, -1, 1).astype(root.dtype)
     if task.box:
         ahead, behind = (task.box.room(now.x, side * direction) for side in (sign, -sign))
         sign = jnp.where((ahead < alpha) & (behind > ahead), -sign, sign)

@@ -3,8 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-import optax
-
 from .._limits import require_memory
 from .._optimizer import Optimizer, is_transformation
 from .._params import Parameters
@@ -59,9 +57,12 @@ def _named(method: Any, n: int, prox: Prox | None, residuals: int) -> Any:
 
 
 def _fixed_rate(gd: GD, start: Parameters, task: Callable[[], Task]) -> Method:
-    sgd = optax.sgd(gd.learning_rate, gd.momentum if gd.has_momentum else None, gd.nesterov)
     return UpdateRule.of(
-        Optimizer(sgd, start, "method"), start.layout, task, "gradient descent", gd.prox_step
+        Optimizer(gd.as_optax(), start, "method"),
+        start.layout,
+        task,
+        "gradient descent",
+        gd.prox_step,
     )
 
 

@@ -5,6 +5,7 @@ import numbers
 from typing import Any
 
 import jax.numpy as jnp
+import optax
 from jax import Array
 
 from .._pytree import record, static
@@ -42,6 +43,11 @@ class GD:
     @property
     def has_momentum(self) -> bool:
         return not (isinstance(self.momentum, numbers.Real) and self.momentum == 0)
+
+    def as_optax(self) -> optax.GradientTransformation:
+        return optax.sgd(
+            self.learning_rate, self.momentum if self.has_momentum else None, self.nesterov
+        )
 
     def prox_step(self, count: Array) -> Any:
         """The total distance that one gradient is followed for, which a prox must match."""

@@ -86,7 +86,7 @@ class Newton(Method):
             x = jnp.where(gain(mirrored) > gain(x), mirrored, x)
         near = nearness(now, steps.undamped, -jnp.sum(grad * steps.undamped) / 2, scales, eps)
         exhausted = ~outcome.accepted & jnp.all(jnp.abs(x - now.x) <= eps * jnp.abs(now.x))
-        stuck = exhausted | ~(radius > eps**2 * scales.reach) | (scales.idle >= 20)
+        stuck = exhausted | ~(radius > eps**2 * scales.reach) | (scales.idle >= 60)
         state = State(radius, norm(steps.inside), gain(x))
         return state, Proposal(x, near.provided(steps.convex), stuck, None, steps.convex)
 
