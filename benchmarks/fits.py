@@ -104,7 +104,8 @@ def compare(name, dtype):
     )
 
 
-def rows():
+def rows(wanted):
     for name in PROBLEMS:
         for dtype in SLACK:
-            yield "fit_many", compare(name, dtype)
+            if wanted(f"{name}, {dtype}"):
+                yield "fit_many", compare(name, dtype)

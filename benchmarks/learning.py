@@ -116,11 +116,17 @@ def gradients(n, count):
     return Comparison(f"{count:,} logistic fits of {n} weights", timings[0], best(timings[1:]))
 
 
-def rows():
-    yield from training("MLP 16-32-10, batches of 32", [16, 32, 10], 2048, 32, 200)
-    yield from training("MLP 64-64-10, batches of 32", [64, 64, 10], 2048, 32, 100)
-    yield from training("MLP 256-512-512-10, batches of 256", [256, 512, 512, 10], 8192, 256, 4)
-    with jax.enable_x64():
-        comparisons = [gradients(n, count) for n, count in ((2, 4096), (5, 2048), (20, 256))]
-    for comparison in comparisons:
+NETWORKS = {
+    "MLP 16-32-10, batches of 32": ([16, 32, 10], 2048, 32, 200),
+    "MLP 64-64-10, batches of 32": ([64, 64, 10], 2048, 32, 100),
+    "MLP 256-512-512-10, batches of 256": ([256, 512, 512, 10], 8192, 256, 4),
+}
+
+
+def rows(wanted):
+    for name in filter(wanted, NETWORKS):
+        yield from training(name, *NETWORKS[name])
+    for n, count in ((2, 4096), (5, 2048), (20, 256)) if wanted("logistic fits") else ():
+        with jax.enable_x64():
+            comparison = gradients(n, count)
         yield "gradient through solves", comparison

@@ -107,8 +107,8 @@ def scipy_minimizer(fun, method):
     return solve
 
 
-def compiled_rows():
-    for name, fun, start, data in problems():
+def compiled_rows(wanted):
+    for name, fun, start, data in filter(lambda problem: wanted(problem[0]), problems()):
         exact = jaxgd.minimize(fun, start, data, method="newton").x
         for dtype, slack in SLACK.items():
 
@@ -200,9 +200,9 @@ def eager_fit(name):
         yield "first call", Comparison(f"fit: {name}", ours, peer)
 
 
-def rows():
-    yield from compiled_rows()
-    for name, problem in SMALL.items():
-        yield from eager_minimize(name, *problem)
-    for name in ("Gaussian peak, 4 × 64", "damped sine, 5 × 200"):
+def rows(wanted):
+    yield from compiled_rows(wanted)
+    for name in filter(wanted, SMALL):
+        yield from eager_minimize(name, *SMALL[name])
+    for name in filter(wanted, ["Gaussian peak, 4 × 64", "damped sine, 5 × 200"]):
         yield from eager_fit(name)

@@ -6,6 +6,7 @@ python benchmarks/speed.py [fits] [starts] [single] [learning] [--chart docs/spe
 import argparse
 import collections
 import importlib
+import re
 import sys
 import warnings
 
@@ -80,11 +81,14 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PARTS)} (default: all)")
     parser.add_argument("--chart", help="where to write the chart")
+    parser.add_argument("--match", default="", help="a pattern for the problems to run")
     options = parser.parse_args()
     warnings.simplefilter("ignore")  # peers' deprecations, and runs that are scored as wrong
     results = collections.defaultdict(list)
     for part in options.parts or PARTS:
-        for work, comparison in importlib.import_module(part).rows():
+        for work, comparison in importlib.import_module(part).rows(
+            re.compile(options.match).search
+        ):
             results[work].append(comparison)
             print(work, *cells(comparison), sep=" | ", file=sys.stderr)
     print(f"{machine()}\n")

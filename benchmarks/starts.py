@@ -131,9 +131,11 @@ def stragglers(name, fun, rate):
     return Comparison(name, uneven, even)
 
 
-def rows():
+def rows(wanted):
     for name in PROBLEMS:
         for dtype in SLACK:
-            yield from compare(name, dtype)
+            if wanted(f"{name}, {dtype}"):
+                yield from compare(name, dtype)
     for fun, rate in ((rosenbrock, 1e-3), (rastrigin, 1e-3), (wavy, 0.01), (double_wells, 0.01)):
-        yield "slow problems in a batch", stragglers(fun.__name__, fun, rate)
+        if wanted(fun.__name__):
+            yield "slow problems in a batch", stragglers(fun.__name__, fun, rate)

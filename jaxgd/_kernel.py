@@ -24,12 +24,12 @@ _ARRAY_LIMIT = 65_536
 _INLINE = frozenset(
     """
     abs acos acosh add add_any and asin asinh atan atan2 atanh broadcast_in_dim cbrt ceil clamp
-    complex concatenate cond conj convert_element_type copy copy_p cos cosh custom_jvp_call
-    custom_vjp_call digamma div dynamic_slice dynamic_update_slice eq erf erfc exp exp2 expm1 floor
-    gather ge gt imag integer_pow iota is_finite jit le lgamma log log1p logistic lt max min mul ne
-    neg not one_minus_square optimization_barrier or pad pow real rem reshape rev round rsqrt scan select_n sign sin sinh
-    slice split sqrt square squeeze stack stop_gradient sub tan tanh tile transpose unstack while
-    xla_metadata_value xor
+    complex concatenate cond conj convert_element_type copy cos cosh custom_jvp_call custom_vjp_call
+    digamma div dynamic_slice dynamic_update_slice eq erf erfc exp exp2 expm1 floor gather ge gt
+    imag integer_pow iota is_finite jit le lgamma log log1p logistic lt max min mul ne neg not
+    one_minus_square optimization_barrier or pad pow real rem reshape rev round rsqrt scan select_n
+    sign sin sinh slice split sqrt square squeeze stack stop_gradient sub tan tanh tile transpose
+    unstack while xla_metadata_value xor
     """.split()  # noqa: SIM905
 )
 _REDUCTIONS = frozenset(

@@ -21,8 +21,24 @@ def static(**options: Any) -> Any:
 def record(cls: type[T]) -> type[T]:
     """Make a class a frozen dataclass and a pytree."""
     own_repr = any("__repr__" in vars(base) for base in cls.__mro__[:-1])
-    frozen = dataclasses.dataclass(frozen=True, eq=False, repr=not own_repr)(cls)
-    return jax.tree_util.register_dataclass(frozen)
+    frozen: Any = dataclasses.dataclass(frozen=True, eq=False, repr=not own_repr)(cls)
+    data = [field.name for field in dataclasses.fields(frozen) if not field.metadata]
+    fixed = [field.name for field in dataclasses.fields(frozen) if field.metadata]
+
+    def flatten(self: T) -> tuple[list[Any], tuple[Any, ...]]:
+        return [getattr(self, name) for name in data], tuple(getattr(self, name) for name in fixed)
+
+    def flatten_with_keys(self: T) -> tuple[Any, tuple[Any, ...]]:
+        children, structure = flatten(self)
+        return list(zip(map(jax.tree_util.GetAttrKey, data), children)), structure
+
+    def unflatten(structure: tuple[Any, ...], children: Any) -> T:
+        return frozen(**dict(zip(data + fixed, [*children, *structure])))
+
+    # With `register_dataclass`, classes with like fields have equal structures, and a cached
+    # program for BFGS would be run for Newton.
+    jax.tree_util.register_pytree_with_keys(frozen, flatten_with_keys, unflatten, flatten)
+    return frozen
 
 
 def is_array(leaf: Any) -> bool:

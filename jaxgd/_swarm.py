@@ -109,11 +109,7 @@ def _has_gradient(job: Minimisation) -> bool:
     return _can_differentiate(structure, tuple(map(shape_of, leaves)))
 
 
-@functools.partial(
-    jax.jit,
-    static_argnames=("count", "smooth", "entries"),
-    compiler_options=_kernel.COMPILER_OPTIONS,
-)
+@functools.partial(jax.jit, static_argnames=("count", "smooth", "entries"))
 def _search(
     job: Minimisation, key: Array, steps: Array, count: int, smooth: bool, entries: int
 ) -> Solution:

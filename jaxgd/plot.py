@@ -173,8 +173,8 @@ def fit(
 
     ax = _axes(ax)
     strip = _strip_below(ax)
-    dots = {"fmt": "o", "color": _COLOURS[0], "markersize": 3, "elinewidth": 0.7}
-    ax.errorbar(at.ravel(), measured, bars, label="data", **dots)  # type: ignore[arg-type]
+    dots: dict[str, Any] = {"fmt": "o", "color": _COLOURS[0], "markersize": 3, "elinewidth": 0.7}
+    ax.errorbar(at.ravel(), measured, bars, label="data", **dots)
     ax.plot(grid, np.ravel(f.predict(dense)), color=_COLOURS[1], label="fit", zorder=3)
     lower, upper = map(np.ravel, f.band(dense, level))
     ax.fill_between(

@@ -19,7 +19,7 @@ def scratch_folder(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("script", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.stem)
 def test_example_passes_its_own_checks(script, capsys):
-    runpy.run_path(script)
+    runpy.run_path(str(script))
     assert capsys.readouterr().out
 
 
@@ -37,7 +37,7 @@ def test_page_runs_and_prints_what_it_shows(page, capsys):
 
 
 def test_reference_is_up_to_date():
-    render = runpy.run_path(ROOT / "docs" / "make_reference.py")["render"]
+    render = runpy.run_path(str(ROOT / "docs" / "make_reference.py"))["render"]
     is_current = (ROOT / "docs" / "reference.md").read_text(encoding="utf-8") == render()
     assert is_current, "run python docs/make_reference.py"
 

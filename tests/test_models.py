@@ -73,7 +73,7 @@ def test_nnx_state_is_refused_and_trains_once_split(nnx):
         model = nnx.merge(graph, params, model_state, copy=True)
         return jnp.mean((model(batch) - 1) ** 2), nnx.split(model, nnx.Param, ...)[2]
 
-    t = jaxgd.train(loss, params, X + 3, model_state=state, epochs=30)
+    t = jaxgd.train(loss, params, X + 3, model_state=state, batch_size=48, epochs=30)
     assert_allclose(t.model_state["mean"][...], 3, rtol=1e-4)
 
 

@@ -1,5 +1,6 @@
 """The precision rule, and the cache that must neither recompile nor serve stale data."""
 
+import itertools
 import types
 
 import jax
@@ -11,6 +12,7 @@ from numpy.testing import assert_allclose
 from problems import rosenbrock
 
 import jaxgd
+from jaxgd._methods.lm import LevenbergMarquardt
 
 TARGET = 1.0
 
@@ -94,6 +96,12 @@ def test_functions_that_differ_only_in_a_derivative_rule_are_told_apart():
         return jaxgd.minimize(scaled, 0.0, method=jaxgd.GD(1.0), max_steps=1).x
 
     assert [first_step(2.0), first_step(3.0)] == [-2, -3]
+
+
+def test_methods_never_share_a_program():
+    methods = [jaxgd.BFGS(), jaxgd.Newton(), jaxgd.LBFGS(1), LevenbergMarquardt(True)]
+    for one, other in itertools.combinations(map(jax.tree.structure, methods), 2):
+        assert one != other
 
 
 def test_new_data_rates_and_limits_compile_nothing(compilations):

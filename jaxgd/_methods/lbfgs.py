@@ -112,7 +112,7 @@ class LBFGS(LineSearchMethod):
             direction = task.free(now, direction + _correction(state))
 
         # With no memory, γ alone must stand for the softest direction too.
-        softest = jnp.where(restart, gamma, jnp.maximum(gamma, 0.97 * state.softest))
+        softest = jnp.maximum(gamma, jnp.where(count > 1, 0.97 * state.softest, 0))
         way = direction if self.memory else -softest * grad
         near = nearness(now, way, jnp.abs(dot(now.grad, way)) / 2, scales, task.eps)
         near = confirmed(near, task, now, scales)
