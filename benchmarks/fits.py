@@ -68,6 +68,7 @@ def compare(name, dtype):
     def check(params):
         return np.mean(np.all(np.abs(params - exact.params[: len(params)]) <= slack, axis=1))
 
+    jax.clear_caches()  # so that the first call below is a cold one
     ours = measure(
         "jaxgd",
         lambda: jaxgd.fit_many(problem.model, x, y, start, **options),

@@ -99,18 +99,18 @@ class _Batch:
     def job(self, number: Any) -> Job:
         leaves = list(self.leaves)
         for level, axis in enumerate(self.axes):
-            index = lax.div(
-                number, jnp.asarray(math.prod(self.shape[level + 1 :]), jnp.result_type(number))
-            )
-            index = lax.rem(index, jnp.asarray(axis.size, index.dtype)) if level else index
+            index = lax.div(jnp.int32(number), jnp.int32(math.prod(self.shape[level + 1 :])))
+            index = lax.rem(index, jnp.int32(axis.size)) if level else index
             leaves = [_kernel.take(a, index) if m else a for a, m in zip(leaves, axis.mapped)]
         return self.structure.unflatten(leaves)
 
     def in_lockstep(self) -> Solution:
         """An accelerator has room for the whole batch at once."""
-        return over_axes(
-            lambda leaves: _loop.solve_one(self.structure.unflatten(leaves)), self.axes
-        )(list(self.leaves))
+
+        def solve(leaves: list[Any]) -> Solution:
+            return _loop.solve_one(self.structure.unflatten(leaves))
+
+        return over_axes(solve, self.axes)(list(self.leaves))
 
     def run(self, lanes: int, shapes: Solution) -> Solution:
         if not self.size:
@@ -128,11 +128,11 @@ class _Batch:
         return packing.unpack(_kernel.fuse(run, list(self.leaves), count, rows))
 
     def _in_turn(self, count: Array, rows: list[Array], packing: "_Packing") -> list[Array]:
+        def packed(job: Job) -> list[Array]:
+            return packing.pack(_loop.solve_one(job))
+
         def solve(number: Array, rows: list[Array]) -> list[Array]:
-            solution = _kernel.fuse(
-                lambda job: packing.pack(_loop.solve_one(job)), self.job(number)
-            )
-            return _kernel.put(rows, solution, number)
+            return _kernel.put(rows, _kernel.fuse(packed, self.job(number)), number)
 
         return lax.fori_loop(0, count, solve, rows)
 
@@ -155,26 +155,21 @@ class _Batch:
             own = own_leaves(number)
             return number, own, _loop.start(job_of(own).task())
 
+        tick = jax.vmap(lambda own, run: _loop.tick(job_of(own).task(), run))
+        places = jnp.arange(width, dtype=jnp.int32)
+
         def refill(carry: tuple[Any, ...]) -> tuple[Any, ...]:
             (numbers, owns, runs), waiting, solutions = carry
             runs = lax.while_loop(
-                lambda runs: jnp.all(_loop.is_running(runs)),
-                lambda runs: jax.vmap(lambda own, run: _loop.tick(job_of(own).task(), run))(
-                    owns, runs
-                ),
-                runs,
+                lambda r: _loop.is_running(r).all(), lambda r: tick(owns, r), runs
             )
-            lane = jnp.min(
-                jnp.where(_loop.is_running(runs), width, jnp.arange(width, dtype=jnp.int32))
-            )
+            lane = jnp.min(jnp.where(_loop.is_running(runs), width, places))
             number, own, run = _kernel.take((numbers, owns, runs), lane)
-            solution = _loop.finish(job_of(own), job_of(own).task(), run)
-            solutions = _kernel.put(
-                solutions, packing.pack(solution), jnp.minimum(number, count - 1)
-            )
+            row = packing.pack(_loop.finish(job_of(own), job_of(own).task(), run))
+            solutions = _kernel.put(solutions, row, jnp.minimum(number, count - 1))
             return _kernel.put((numbers, owns, runs), load(waiting), lane), waiting + 1, solutions
 
-        lanes = jax.vmap(load)(jnp.arange(width, dtype=jnp.int32))
+        lanes = jax.vmap(load)(places)
         carry = lanes, jnp.int32(width), solutions
         return lax.while_loop(lambda carry: jnp.min(carry[0][0]) < count, refill, carry)[2]
 
@@ -184,23 +179,20 @@ class _Packing:
 
     def __init__(self, shapes: Solution) -> None:
         self.shapes, self.structure = jax.tree.flatten(shapes)
-        self.carrier = shapes.fun.dtype
         self.widths: dict[Any, int] = {}
         self.places = []
+        carrier = shapes.fun.dtype
+        held_exactly = ("bool", "int32") if carrier == jnp.float64 else ("bool",)
         for shape in self.shapes:
-            is_small = shape.dtype == bool or (
-                shape.dtype == jnp.int32 and self.carrier == jnp.float64
-            )
-            dtype = self.carrier if is_small else shape.dtype
+            dtype = carrier if str(shape.dtype) in held_exactly else shape.dtype
             self.places.append((dtype, self.widths.get(dtype, 0)))
             self.widths[dtype] = self.places[-1][1] + shape.size
 
     def pack(self, solution: Solution) -> list[Array]:
         rows = {dtype: jnp.zeros(width, dtype) for dtype, width in self.widths.items()}
         for leaf, (dtype, start) in zip(jax.tree.leaves(solution), self.places):
-            rows[dtype] = lax.dynamic_update_slice(
-                rows[dtype], jnp.ravel(leaf).astype(dtype), (start,)
-            )
+            entries = jnp.ravel(leaf).astype(dtype)
+            rows[dtype] = lax.dynamic_update_slice(rows[dtype], entries, (start,))
         return list(rows.values())
 
     def unpack(self, rows: list[Array]) -> Solution:

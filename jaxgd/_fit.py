@@ -228,13 +228,8 @@ def build_job(
         return trace(call, start.leaves, raw)
 
     with explained("model", model):
-        reads = (
-            model,
-            start.join(_shapes(start.leaves)),
-            join_x(_shapes(raw)),
-            integers,
-            shape_of(data.y),
-        )
+        shapes = start.join(_shapes(start.leaves)), join_x(_shapes(raw)), shape_of(data.y)
+        reads = model, shapes, integers
         traced, indices = reuse(lambda: with_fewest_indices(trace_model, integers), *reads)
 
     cleaned, gaps, infinities = [], np.zeros(data.y.shape, bool), np.zeros(data.y.shape, bool)
@@ -254,17 +249,10 @@ def build_job(
         residuals=data.y.size,
     )
     _require_enough_points(job)
-    if (
-        isinstance(job.settings.method, LevenbergMarquardt)
-        and options.solver.tol is None
-        and not options.solver.history
-    ):
-        job = dataclasses.replace(
-            job,
-            settings=dataclasses.replace(
-                job.settings, method=LevenbergMarquardt(takes_last_step=True)
-            ),
-        )
+    settings = job.settings
+    if isinstance(settings.method, LevenbergMarquardt) and settings.tol is None:
+        method = LevenbergMarquardt(takes_last_step=not settings.history)
+        job = dataclasses.replace(job, settings=dataclasses.replace(settings, method=method))
     return job, (start, Model(model, indices))
 
 
@@ -272,9 +260,8 @@ def _require_enough_points(job: Fitting) -> None:
     layout, limits = job.settings.layout, job.settings.limits
     if is_traced((job.data, limits)):
         return
-    points = np.sum(~jax.tree.map(np.asarray, job.data).missing(np)) * (
-        1 + np.iscomplexobj(job.data.y)
-    )
+    data = jax.tree.map(np.asarray, job.data)
+    points = np.sum(~data.missing(np)) * (2 if np.iscomplexobj(data.y) else 1)
     free = layout.size if limits is None else limits.count_free(layout)
     if points < free or not points:
         raise ValueError(f"y has too few points: {points} usable for {free} free parameters")
@@ -305,14 +292,7 @@ def _guess(
         return trace(call, x, data)
 
     with explained("the guess in p0", guess):
-        reads = (
-            "guess",
-            guess,
-            join_x(_shapes(x)),
-            integers,
-            jax.tree.map(shape_of, data),
-            precision,
-        )
+        reads = guess, join_x(_shapes(x)), jax.tree.map(shape_of, data), integers, precision
         traced, _ = reuse(lambda: with_fewest_indices(trace_guess, integers), *reads)
     return restore(run_traced(traced, x, data))
 

@@ -31,11 +31,10 @@ class Observations:
             if is_counts:
                 raise ValueError("sigma has no meaning with loss='poisson': counts set their own")
             sigma = precision.cast(as_array(sigma, "sigma"))
+            is_covariance = y.ndim == 1 and sigma.shape == (y.size, y.size)
             if _squeezed(sigma.shape) == _squeezed(y.shape):
                 sigma = sigma.reshape(y.shape)
-            elif not broadcasts_to(sigma.shape, y.shape) and not (
-                y.ndim == 1 and sigma.shape == 2 * y.shape
-            ):
+            elif not (is_covariance or broadcasts_to(sigma.shape, y.shape)):
                 raise ValueError(f"sigma has shape {sigma.shape}, which does not fit y's {y.shape}")
             if sigma.dtype.kind == "c":
                 raise TypeError("sigma must be real: it applies to both parts of complex data")
@@ -79,33 +78,22 @@ class Observations:
         if self.is_correlated:
             present = ~host.missing(np)
             block = host.sigma[present][:, present]
-            if not np.allclose(block, block.T, 1e-5, 0) or not np.all(
-                np.linalg.eigvalsh(block) > 0
-            ):
-                raise ValueError(
-                    "sigma is a matrix, so it must be a symmetric, positive definite covariance"
-                )
+            if not (np.allclose(block, block.T, 1e-5, 0) and np.all(np.linalg.eigvalsh(block) > 0)):
+                raise ValueError("sigma is a matrix, but not a symmetric, positive definite one")
 
     def residuals(self, prediction: Array) -> Array:
         """The weighted residuals as a real vector, or for counts the prediction. Gaps give 0."""
         missing = self.missing()
         if self.is_counts:
             return jnp.where(missing, 0, prediction).ravel()
-        difference = prediction - self.y
+        difference = jnp.where(missing, 0, prediction - self.y)
         if self.is_correlated:
-            eye = jnp.eye(len(missing), dtype=self.sigma.dtype)
+            eye = jnp.eye(len(missing), dtype=difference.dtype)
             root = jnp.linalg.cholesky(jnp.where(missing | missing[:, None], eye, self.sigma))
-            whitened = jax.scipy.linalg.solve_triangular(
-                root.astype(difference.dtype), jnp.where(missing, 0, difference), lower=True
-            )
-            return as_real_vector(whitened)
-        if self.sigma is not None:
-            # Cleaned first: 0 times NaN would reach the derivative by sigma.
-            difference = jnp.where(missing, 0, difference) * (
-                1 / jnp.where(self.sigma > 0, self.sigma, 1)
-            )
-            return as_real_vector(difference)
-        return as_real_vector(jnp.where(missing, 0, difference))
+            difference = jax.scipy.linalg.solve_triangular(root, difference, lower=True)
+        elif self.sigma is not None:
+            difference *= 1 / jnp.where(self.sigma > 0, self.sigma, 1)  # 0 / NaN is not 0
+        return as_real_vector(difference)
 
     def present(self) -> Array:
         """Which of the `residuals` stand for data."""
@@ -154,11 +142,9 @@ def clean_predictor(x: Any, shape: tuple[int, ...]) -> tuple[Any, Any, Any]:
 
     def by_row(flags: Any) -> Any:
         rows = xp.any(flags, axis=others)
-        return (
-            rows
-            if broadcasts_to(rows.shape, shape) and rows.shape != shape[: rows.ndim]
-            else rows.reshape(rows.shape + (1,) * (len(shape) - rows.ndim))
-        )
+        if broadcasts_to(rows.shape, shape) and rows.shape != shape[: rows.ndim]:
+            return rows
+        return rows.reshape(rows.shape + (1,) * (len(shape) - rows.ndim))
 
     return filled, by_row(xp.isnan(leaf)), by_row(xp.isinf(leaf))
 

@@ -22,7 +22,7 @@ from ._jaxpr import Identity
 T = TypeVar("T")
 
 _MOST_VALUES = 300
-_MOST_BYTES = 2**17
+MOST_BYTES = 2**17
 _PURE_PACKAGES = frozenset({"jax", "jaxgd", "jaxlib", "math", "optax"})
 _BUILTINS = """abs all any bool complex dict enumerate float int isinstance len list map max min pow
 range reversed round slice sorted str sum tuple zip"""
@@ -76,13 +76,11 @@ class _Snapshot:
         if kind in (list, tuple) or (isinstance(value, tuple) and _is_ours(kind)):
             return kind, *(self.of(item) for item in value)
         if kind is np.ndarray or isinstance(value, np.generic | jax.Array):
-            if value.nbytes > _MOST_BYTES or value.dtype == object:
+            if value.nbytes > MOST_BYTES or value.dtype == object:
                 raise _Opaque
-            return (
-                Identity(value)
-                if isinstance(value, jax.Array)
-                else (value.dtype, value.shape, value.tobytes())
-            )
+            if isinstance(value, jax.Array):
+                return Identity(value)
+            return value.dtype, value.shape, value.tobytes()
         if kind is types.FunctionType:
             return self.of_function(value)
         if kind is functools.partial:
@@ -93,11 +91,7 @@ class _Snapshot:
             return value
         if callable(value) and _is_ours(value) and _is_importable(value):
             return Identity(value)
-        if (
-            _package(kind.__module__) == "jaxgd"
-            and hasattr(value, "__dict__")
-            and not isinstance(value, _Opaque)
-        ):
+        if _package(kind.__module__) == "jaxgd" and hasattr(value, "__dict__"):
             return kind, self.of(vars(value))
         raise _Opaque
 
@@ -116,14 +110,10 @@ class _Snapshot:
 
 def _look_up(fun: types.FunctionType, name: str, attribute: str | None) -> Any:
     """A global or, as in `np.pi` or `config.rate`, the one attribute of a module that is read."""
-    value = fun.__globals__.get(name, getattr(builtins, name, _Opaque()))
-    if (
-        type(value) is types.ModuleType
-        and attribute
-        and _package(value.__name__) not in _PURE_PACKAGES
-    ):
-        return vars(value).get(attribute, _Opaque())
-    return value
+    unknown = object()
+    value = fun.__globals__.get(name, getattr(builtins, name, unknown))
+    is_foreign = type(value) is types.ModuleType and _package(value.__name__) not in _PURE_PACKAGES
+    return vars(value).get(attribute, unknown) if is_foreign and attribute else value
 
 
 @functools.lru_cache(maxsize=512)

@@ -116,24 +116,19 @@ def _search(
     layout, task = job.settings.layout, lax.stop_gradient(job).task()
     points, flight = fly(task, key, steps, count, entries)
     # Every particle is polished: the best point so far need not lie in the deepest basin.
-    runs = jax.vmap(lambda x: solve_from(job, layout.unflatten(x)))(
-        points if smooth else points[:1]
-    )
+    starts = layout.unflatten(points if smooth else points[:1])
+    runs = jax.vmap(functools.partial(solve_from, job))(starts)
     values = jnp.where(jnp.isfinite(runs.fun) & (runs.status != Status.DIVERGED), runs.fun, jnp.inf)
     is_level = values - jnp.min(values) <= task.eps**0.7 * jnp.abs(values)
     polished = _kernel.take(runs, jnp.argmin(jnp.where(runs.success & is_level, -jnp.inf, values)))
     settled = jnp.isfinite(flight.best_value) & (flight.last_gain < 0.8 * steps)
     converged = (polished.success & smooth) | settled
-    status = jnp.where(
-        converged,
-        Status.CONVERGED,
-        jnp.where(jnp.isfinite(polished.fun), Status.MAX_STEPS, Status.NON_FINITE),
-    )
+    failure = jnp.where(jnp.isfinite(polished.fun), Status.MAX_STEPS, Status.NON_FINITE)
+    status = jnp.where(converged, Status.CONVERGED, failure)
     history = None
     if flight.history is not None:
-        path, values = _kernel.put(
-            flight.history, (layout.flatten(polished.x), polished.fun), steps
-        )
+        end = layout.flatten(polished.x), polished.fun
+        path, values = _kernel.put(flight.history, end, steps)
         history = History(layout.unflatten(path), values, jnp.full_like(values, jnp.nan))
     return polished._replace(
         grad=polished.grad if smooth else [jnp.full_like(g, jnp.nan) for g in polished.grad],

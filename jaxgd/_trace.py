@@ -17,6 +17,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Var, valid_jaxtype
 
 from . import _jaxpr
 from ._pytree import PyTree, record, static
+from ._snapshot import MOST_BYTES
 
 
 class Program:
@@ -173,8 +174,10 @@ def _hoist(closed: ClosedJaxpr) -> tuple[Jaxpr, list[Any]]:
 
 def _detached(value: Any) -> Any:
     """While JAX's wrapper of an array lives, the user's next `jit` would get it in this dtype."""
-    is_wrapper = isinstance(value, np.ndarray) and type(value) is not np.ndarray
-    return np.asarray(value).view() if is_wrapper else value
+    if not isinstance(value, np.ndarray) or type(value) is np.ndarray:
+        return value
+    # A trace with only small arrays may be reused, after the user has overwritten them.
+    return np.array(value) if value.nbytes <= MOST_BYTES else np.asarray(value).view()
 
 
 def _called(jaxpr: Jaxpr) -> list[ClosedJaxpr]:

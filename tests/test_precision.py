@@ -89,6 +89,16 @@ def test_data_changed_in_place_or_behind_an_object_is_seen():
     assert_allclose(jaxgd.minimize(funs[0], 9.0).x, 3)
 
 
+def test_overwritten_buffer_is_not_served_to_a_later_call():
+    def solve(data):
+        return jaxgd.minimize(lambda x: distance(x, data), 0.0).x
+
+    buffer = np.ones(3)
+    solve(buffer)
+    buffer[:] = 5
+    assert_allclose(solve(np.ones(3)), 1)
+
+
 def test_functions_that_differ_only_in_a_derivative_rule_are_told_apart():
     def first_step(factor):
         scaled = jax.custom_jvp(lambda x: x)

@@ -111,16 +111,12 @@ class BFGS(LineSearchMethod):
             return line_search.backtrack(task, state.search, outcome.step), state.way
 
         def audit() -> tuple[Search, Array]:
-            return select(
-                repeat,
-                (further, state.way),
-                _probe(task, root, column, outcome, size, near.settled),
-            )
+            fresh = _probe(task, root, column, outcome, size, near.settled)
+            return select(repeat, (further, state.way), fresh)
 
         probing = (column > SEARCHING) & (column < n)
-        search, way = lax.switch(
-            jnp.where(probing, 2, backtracking & ~advance), (onward, back, audit)
-        )
+        branch = jnp.where(probing, 2, backtracking & ~advance)
+        search, way = lax.switch(branch, (onward, back, audit))
         state = State(root, search, way, state.scaled | learned, column, size, pinned)
         return state, Proposal(search.point(task, now.x), near.provided(column == n), stuck)
 
@@ -151,13 +147,10 @@ def _update(task: Task, state: State, outcome: Outcome, probed: Array) -> tuple[
     # BFGS is slow to enlarge an H that is too small, and quick to shrink one that is too large.
     scale = jnp.where(state.scaled, jnp.where(probed, 1, jnp.clip(fit, 1, 10)), fit)
     per_way = lax.rsqrt(dot(state.way, state.way))
+    update = state.way * (per_way * lax.rsqrt(step.curvature)) - scale / step.curvature * whitened
     # Where there is no upward curvature, stretch Z so that the next step is four times as long.
-    along = jnp.where(
-        convex, lax.rsqrt(step.curvature), 2 * lax.rsqrt(-step.end_slope) - per_way / search.alpha
-    )
-    weights = state.way * (per_way * along) - jnp.where(
-        convex, scale / step.curvature * whitened, 0
-    )
+    stretch = state.way * (per_way * (2 * lax.rsqrt(-step.end_slope) - per_way / search.alpha))
+    weights = jnp.where(convex, update, stretch)
 
     scale = lax.cond(
         outcome.first,
@@ -191,9 +184,8 @@ def _respect_bounds(
             waiting & ~axis,
         )
 
-    was_free = (pinned == 0) | (
-        learned & (jnp.sum(root * jnp.eye(len(root), dtype=root.dtype), 1) != 0)
-    )
+    is_released = jnp.sum(jnp.where(index == index[:, None], root, 0), axis=1) != 0
+    was_free = (pinned == 0) | (learned & is_released)
     root, pinned, _ = lax.while_loop(
         lambda carry: jnp.any(carry[2]), decouple, (root, pinned, touching & was_free)
     )

@@ -93,9 +93,8 @@ class LBFGS(LineSearchMethod):
         grad = task.free(now, now.grad)
         steepness = length(grad)
         unit = jnp.where(restart, reciprocal(steepness), state.unit)
-        rate = jnp.where(
-            outcome.first, line_search.first_rate(now, grad, task.eps), state.gamma * state.unit
-        )
+        first_rate = line_search.first_rate(now, grad, task.eps)
+        rate = jnp.where(outcome.first, first_rate, state.gamma * state.unit)
         gamma = jnp.where(restart, rate * steepness, state.gamma)
         grad *= unit
         step, change = outcome.step.delta, task.free(now, now.grad - before.grad) * unit
@@ -124,17 +123,13 @@ class LBFGS(LineSearchMethod):
         # A long sum soon hides each step's gain in rounding, while the gradient still shows it.
         since_flattest = jnp.where(steepness < 0.9 * state.flattest, 0, state.since_flattest + 1)
         flattest = jnp.where(since_flattest == 0, steepness, state.flattest)
-        stuck = (failed & ~restart) | (
-            jnp.minimum(scales.idle, since_flattest) >= jnp.where(close, 5, 50)
-        )
+        fruitless = jnp.minimum(scales.idle, since_flattest)
+        stuck = (failed & ~restart) | (fruitless >= jnp.where(close, 5, 50))
 
         concave = outcome.accepted & ~outcome.first & ~learned
         onward = line_search.begin(direction, state.search, outcome, concave)
-        search = select(
-            outcome.accepted | restart,
-            onward,
-            line_search.backtrack(task, state.search, outcome.step),
-        )
+        back = line_search.backtrack(task, state.search, outcome.step)
+        search = select(outcome.accepted | restart, onward, back)
         state = state._replace(
             stored=count,
             softest=softest,
