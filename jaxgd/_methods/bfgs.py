@@ -139,6 +139,8 @@ def _update(task: Task, state: State, outcome: Outcome, probed: Array) -> tuple[
     usable = step.finite & ~line_search.is_rounding(task, step)
     # A step that the bounds bent no longer lies along Z times `way`.
     usable &= search.alpha <= line_search.landing(task, step.before.x, search.direction)
+    # A lengthened probe may run into a far wall, which says nothing of the curvature here.
+    usable &= ~probed | (search.rejections == 0) | (step.curvature <= search.alpha**2)
     convex, whitened = step.curvature > 0, dot(step.trial.grad - step.before.grad, state.root)
     fit = jnp.sqrt(step.curvature / dot(whitened, whitened))
     steepens = outcome.accepted & (state.scaled | _is_probing(state)) & (step.end_slope < 0)
@@ -209,10 +211,10 @@ def _probe(
     axis = (jnp.arange(len(root)) == column).astype(root.dtype)
     direction = dot(root, axis)
     size = jnp.where(size > 0, size, jnp.where(reach > 0, reach, 1))
-    # Long enough to rise above the rounding of x, and of the terms in the gradient.
-    alpha = jnp.maximum(
-        task.eps**0.5 / length(direction / size), task.eps**0.4 * jnp.sqrt(jnp.abs(now.value))
-    )
+    # Long enough to rise above the rounding of x, and of the terms in the gradient. The value
+    # suggests their size, unless it is mostly a constant.
+    terms = jnp.minimum(jnp.abs(now.value), jnp.abs(outcome.scales.first_value - now.value))
+    alpha = jnp.maximum(task.eps**0.5 / length(direction / size), task.eps**0.4 * jnp.sqrt(terms))
     # It also passes well beyond the model's minimum, which may be only an inflection, as in x³.
     slope = dot(direction, now.grad)
     alpha = jnp.maximum(alpha, jnp.where(settled, 8 * jnp.abs(slope), 0))
