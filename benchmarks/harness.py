@@ -1,5 +1,6 @@
 """Timing and tables that the benchmarks share."""
 
+import itertools
 import os
 import platform
 import time
@@ -103,7 +104,7 @@ def duration(seconds):
 
 
 def print_table(header, rows):
-    for row in [header, ["---"] * len(header), *rows]:
+    for row in itertools.chain([header, ["---"] * len(header)], rows):
         print("| " + " | ".join(map(str, row)) + " |", flush=True)
     print()
 

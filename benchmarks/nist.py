@@ -104,7 +104,7 @@ def main():
         "in random units",
         "from moved starts",
     ]
-    print_table(header, [[name, *row(solve)] for name, solve in solvers.items()])
+    print_table(header, ([name, *row(solve)] for name, solve in solvers.items()))
 
 
 if __name__ == "__main__":

@@ -1,8 +1,9 @@
-"""Many starts: `batch`, `multistart` and the user's own `vmap`, against optimistix and jaxopt."""
+"""Many starts: `batch`, `multistart` and the user's own `vmap`, against optimistix."""
+
+import functools
 
 import jax
 import jax.numpy as jnp
-import jaxopt
 import numpy as np
 import optimistix
 from harness import Comparison, at_loosest_tolerance, best, evaluation_time, mapped_forms, measure
@@ -42,7 +43,7 @@ def soft_maximum(x):
 
 # The function, its variables, the half width of the box of starts, and their number.
 PROBLEMS = {
-    "sin x + sin(10x/3)": (wavy, 1, 5, 32_768),
+    "sin x + sin(10x/3)": (wavy, 1, 5, 16_384),
     "Rosenbrock, 2": (rosenbrock, 2, 2, 16_384),
     "Rastrigin, 5": (rastrigin, 5, 5, 8192),
     "Rosenbrock, 10": (rosenbrock, 10, 2, 2048),
@@ -69,18 +70,12 @@ def checker(fun, slack):
 
 
 def peer_forms(fun):
-    def with_optimistix(x0, tol):
+    def solve(x0, tol):
         solver = optimistix.BFGS(tol, tol)
-        return optimistix.minimise(
-            lambda x, _: fun(x), solver, x0, max_steps=2000, throw=False
-        ).value
+        r = optimistix.minimise(lambda x, _: fun(x), solver, x0, max_steps=2000, throw=False)
+        return r.value
 
-    def with_jaxopt(x0, tol):
-        return jaxopt.BFGS(fun, tol=tol, maxiter=300).run(x0).params
-
-    for name, solve in (("optimistix", with_optimistix), ("jaxopt", with_jaxopt)):
-        for form, mapped in mapped_forms(solve).items():
-            yield f"{name} {form}", mapped
+    return {f"optimistix {form}": mapped for form, mapped in mapped_forms(solve).items()}
 
 
 def compare(name, dtype):
@@ -93,19 +88,11 @@ def compare(name, dtype):
         ours = measure("jaxgd", lambda: batched(starts), lambda r: check(r.x))
         search = measure("jaxgd", lambda: jaxgd.multistart(fun, starts), lambda m: check(m.runs.x))
         users = measure("jaxgd", lambda: mapped(starts), lambda r: check(r.x))
-        peers = []
-        for peer, solve in peer_forms(fun):
-            # The slow set-ups get fewer starts, which flatters vmap: it waits for its slowest.
-            sample = starts if peer == "optimistix map" else starts[: max(count // 16, 128)]
-            timing = at_loosest_tolerance(
-                peer,
-                lambda tol, solve=solve, sample=sample: solve(sample, tol),
-                check,
-                TOLERANCES,
-                ours.right - 0.01,
-            )
-            timing.warm *= count / len(sample)
-            peers.append(timing)
+        enough = ours.right - 0.01
+        peers = [
+            at_loosest_tolerance(peer, functools.partial(solve, starts), check, TOLERANCES, enough)
+            for peer, solve in peer_forms(fun).items()
+        ]
         floor = evaluation_time(jax.value_and_grad(fun), starts[0]) * int(mapped(starts).nfev.sum())
     yield "batch", Comparison(label, ours, best(peers), floor / ours.cores)
     yield "multistart", Comparison(label, search, best(peers), floor / search.cores)

@@ -10,7 +10,7 @@ from harness import duration, geometric_mean, machine, print_table
 
 import jaxgd
 
-SEEDS = 6
+SEEDS = 4
 
 
 def rastrigin(xp, z):
