@@ -37,7 +37,7 @@ def with_scipy(fun, x0, bounds):
 
 
 def with_jaxopt(fun, x0, bounds):
-    solver = (jaxopt.LBFGSB if bounds else jaxopt.LBFGS)(fun, maxiter=5000)
+    solver = (jaxopt.LBFGSB if bounds else jaxopt.LBFGS)(fun, tol=1e-8, maxiter=5000)
     x, state = solver.run(np.clip(x0, *bounds), bounds) if bounds else solver.run(x0)
     return x, state.error <= solver.tol, state.num_fun_eval
 
@@ -54,7 +54,7 @@ def with_optimistix(fun, x0, bounds):
 SOLVERS = {
     "jaxgd, defaults": with_jaxgd,
     "scipy, defaults, exact gradient": with_scipy,
-    "jaxopt L-BFGS and L-BFGS-B, 5,000 steps": with_jaxopt,
+    "jaxopt L-BFGS and L-BFGS-B, 1e-8, 5,000 steps": with_jaxopt,
     "optimistix BFGS (no bounds), 1e-8, 5,000 steps": with_optimistix,
 }
 

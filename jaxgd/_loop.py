@@ -1,5 +1,6 @@
 """The one tick: evaluate a trial, let the method advance, commit, and choose the status."""
 
+import math
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -52,9 +53,8 @@ def start(task: Task) -> Run:
     history = None
     if entries:
         history = History(*(jnp.zeros((entries, *a.shape), x.dtype) for a in (x, zero, zero)))
-    return Run(
-        here, x, method.init(task), Scales(zero, zero, count), task.status, count, count, history
-    )
+    scales = Scales(zero, zero, count, count)
+    return Run(here, x, method.init(task), scales, task.status, count, count, history)
 
 
 def is_running(run: Run) -> Array:
@@ -68,10 +68,13 @@ def tick(task: Task, run: Run) -> Run:
     accepted = first | (step.finite & method.accepts(task, run.state, step, run.scales))
     now = select(accepted, trial, before)
     idle = jnp.where(method.is_idle(task, step), run.scales.idle + 1, 0)
+    gliding = run.scales.gliding
+    gliding = jnp.where(_glides(task, step, run.scales), gliding + 1, (7 * gliding) >> 3)
     scales = Scales(
         first_value=jnp.where(first, trial.value, run.scales.first_value),
         reach=jnp.maximum(run.scales.reach, length(now.x)),
         idle=jnp.where(accepted, idle, run.scales.idle),
+        gliding=jnp.where(accepted, gliding, run.scales.gliding),
     )
     outcome = Outcome(step, now, first, accepted, scales)
     state, proposal = method.propose(task, run.state, outcome)
@@ -88,16 +91,32 @@ def tick(task: Task, run: Run) -> Run:
     return Run(now, proposal.x, state, scales, status, nit, run.nfev + 1, history)
 
 
+def _glides(task: Task, step: Step, scales: Scales) -> Array:
+    """Steps shrink towards a minimum. They stay long on a slope that only levels off, as exp(−x)."""
+    x, value, tiny = step.trial.x, step.trial.value, jnp.finfo(step.delta.dtype).tiny
+    size = jnp.minimum(scales.first_value - value, jnp.abs(value) + tiny**0.3)
+    gains_nothing = -step.slope < task.eps**0.6 * size
+    # exp(−x) lasts until x = −log(tiny), and is followed in steps of about 1.
+    is_long = length(step.delta) > 0.15 / -math.log(tiny) * scales.reach
+    glides = gains_nothing & is_long & (step.end_slope <= 0)
+    return glides & jnp.isinf(task.box.room(x, step.delta)) if task.box else glides
+
+
 def _judge(task: Task, outcome: Outcome, proposal: Proposal, slope: Array, nit: Array) -> Array:
     """The only place that chooses a status."""
     now, trial, scales, tol = outcome.now, outcome.step.trial, outcome.scales, task.settings.tol
     out_of_steps = nit >= task.settings.max_steps
+    levels_off = jnp.bool_(False)
     if tol is None:
         # Long steps may be idle only because a large constant in the objective hides their gain.
         is_short = outcome.accepted & (length(outcome.step.delta) <= task.eps**0.6 * scales.reach)
         is_idle = scales.idle // jnp.where(is_short, 1, 20) >= task.settings.method.patience
         ending = proposal.stuck | out_of_steps | is_idle
         converged = proposal.nearness.settled | (proposal.nearness.close & ending)
+        faint = task.eps**1.8 * jnp.abs(now.value) + jnp.finfo(now.x.dtype).tiny / task.eps
+        has_faded = (-outcome.step.slope <= faint) | (slope == 0)
+        is_over = (outcome.accepted & has_faded) | (converged & (scales.idle >= 4))
+        levels_off = (scales.gliding >= 4) & is_over
     else:
         converged = (slope <= tol) & ((tol > 0) | out_of_steps) & proposal.may_be_minimum
     far = jnp.finfo(now.x.dtype).max ** 0.45 * jnp.maximum(length(task.start), 1)
@@ -109,7 +128,7 @@ def _judge(task: Task, outcome: Outcome, proposal: Proposal, slope: Array, nit: 
         (proposal.stuck, Status.STALLED),
         (proposal.stuck & ~outcome.step.finite, Status.NON_FINITE),
         (converged, Status.CONVERGED),
-        ((proposal.stuck & blew_up) | (scales.reach > far), Status.DIVERGED),
+        ((proposal.stuck & blew_up) | (scales.reach > far) | levels_off, Status.DIVERGED),
         (outcome.first & ~outcome.step.finite, Status.NON_FINITE),
     ):
         status = jnp.where(condition, jnp.int32(verdict), status)

@@ -18,6 +18,8 @@ class Scales(NamedTuple):
     """The greatest length of any accepted point."""
     idle: Array
     """How many accepted steps in a row changed the objective by no more than rounding."""
+    gliding: Array
+    """A fading count of the long steps down that gained next to nothing."""
 
 
 class Nearness(NamedTuple):

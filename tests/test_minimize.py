@@ -84,6 +84,33 @@ def test_no_minimum_is_not_success(fun, method):
         assert not jaxgd.minimize(fun, 1.0, method=method).success
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("method", [None, "lbfgs", "newton"])
+def test_levelling_off_is_not_a_minimum(method, dtype):
+    def solve(margins, constant):
+        def logistic(w, margins, constant):
+            return constant + jnp.sum(jax.nn.softplus(-margins @ w))
+
+        args = np.array(margins, float), constant
+        return jaxgd.minimize(logistic, [1, 0.5], args, method=method, dtype=dtype)
+
+    separable, mixed = [[1, 1], [1, 2], [2, -1], [1, 0]], [[1, 1], [-1, 2], [2, -1], [-1, -1]]
+    one_weight_runs_away = [[0, 1], [1, 2], [1, 0], [-1, 0]]
+    for margins, constant in ((separable, 0.0), (separable, 1.0), (one_weight_runs_away, 0.0)):
+        with pytest.warns(ConvergenceWarning, match="no minimum"):
+            solve(margins, constant)
+    assert solve(mixed, 0.0).success
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("method", [None, "newton"])
+def test_long_slopes_that_do_end_are_minima(method, dtype):
+    options = {"method": method, "dtype": dtype}
+    assert_allclose(jaxgd.minimize(lambda x: jnp.cosh(x - 1), 60.0, **options).x, 1, atol=1e-3)
+    assert_allclose(jaxgd.minimize(lambda x: (x - 3) ** 8, 1.0, **options).x, 3, atol=1e-3)
+    assert jaxgd.minimize(lambda x: jnp.exp(-x), 1.0, bounds=(0, 70), **options).x == 70
+
+
 @pytest.mark.parametrize("method", SEARCHING)
 def test_backs_off_from_nan(method):
     rng = np.random.default_rng(0)
@@ -107,8 +134,9 @@ def test_leaves_a_saddle(method, n):
     assert r.fun < 1e-12
 
 
-def test_inflection_is_not_a_minimum():
-    assert_allclose(jaxgd.minimize(lambda x: x**4 / 4 - x**3 / 3, -1.0).x, 1)
+@pytest.mark.parametrize("method", SEARCHING)
+def test_inflection_is_not_a_minimum(method):
+    assert_allclose(jaxgd.minimize(lambda x: x**4 / 4 - x**3 / 3, -0.7, method=method).x, 1)
 
 
 @pytest.mark.parametrize("method", [None, "lbfgs", "newton"])

@@ -128,6 +128,9 @@ class LBFGS(LineSearchMethod):
 
         concave = outcome.accepted & ~outcome.first & ~learned
         onward = line_search.begin(direction, state.search, outcome, concave)
+        # Where the curvature is dying away, the model's minimum may be only an inflection, as in x³.
+        overshoots = learned & near.settled & ~state.was_settled & (gamma > state.softest)
+        onward = onward._replace(alpha=onward.alpha * jnp.where(overshoots, 8, 1))
         back = line_search.backtrack(task, state.search, outcome.step)
         search = select(outcome.accepted | restart, onward, back)
         state = state._replace(

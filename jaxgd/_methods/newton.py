@@ -10,7 +10,7 @@ from jax import Array, lax
 from .._linalg import dot, largest, norm, reciprocal
 from .._objective import Point
 from .._pytree import record
-from .._stopping import Scales, nearness, noise_over
+from .._stopping import Scales, nearness, noise, noise_over
 from .._task import Task
 from . import trust_region
 from .base import Method, Outcome, Proposal, Step
@@ -22,6 +22,8 @@ class State(NamedTuple):
     radius: Array
     length: Array
     predicted: Array
+    was_close: Array
+    overshooting: Array
 
 
 class Steps(NamedTuple):
@@ -50,10 +52,13 @@ class Newton(Method):
     default_max_steps = 5_000
 
     def init(self, task: Task) -> State:
-        return State(*[jnp.zeros((), task.start.dtype)] * 3)
+        zero, no = jnp.zeros((), task.start.dtype), jnp.bool_(False)
+        return State(zero, zero, zero, no, no)
 
     def accepts(self, task: Task, state: State, step: Step, scales: Scales) -> Array:
-        return trust_region.is_acceptable(_agreement(task, state, step, scales))
+        is_acceptable = trust_region.is_acceptable(_agreement(task, state, step, scales))
+        still_falls = (step.end_slope < 0) & (step.rise <= noise(step.before.value, task.eps))
+        return jnp.where(state.overshooting, still_falls, is_acceptable)
 
     def propose(self, task: Task, state: State, outcome: Outcome) -> tuple[State, Proposal]:
         now, scales, eps = outcome.now, outcome.scales, task.eps
@@ -61,19 +66,24 @@ class Newton(Method):
         radius = trust_region.resize(
             state.radius, state.length, jnp.where(outcome.step.finite, ratio, jnp.nan)
         )
+        radius = jnp.where(state.overshooting, state.radius, radius)
         radius = jnp.where(outcome.first, jnp.where(scales.reach > 0, norm(now.x), 1), radius)
         grad = task.free(now, now.grad)
+        # Newton's steps land exactly on minima, where abs(z)**2 has no second derivative.
+        beside = task.feasible(
+            now.x + 16 * eps * jnp.abs(now.x) + jnp.finfo(grad.dtype).tiny ** 0.4
+        )
 
         if len(grad) <= DENSE_LIMIT:
             free = task.free(now, jnp.ones_like(grad))
-            hessian = jnp.where(jnp.outer(free, free) > 0, task.objective.hessian(now.x), 0)
-            known = jnp.all(jnp.isfinite(hessian))  # not for abs(z)**2 at 0, say
+            hessian = jnp.where(jnp.outer(free, free) > 0, task.objective.hessian(beside), 0)
+            known = jnp.all(jnp.isfinite(hessian))
             hessian = jnp.where(known, hessian, 0)
             times: Callable[[Array], Array] = hessian.__matmul__
             steps = _exact(hessian, grad, radius, eps)
             steps = steps._replace(convex=steps.convex & (known | jnp.all(grad == 0)))
         else:
-            product = task.objective.hessian_times(now.x)
+            product = task.objective.hessian_times(beside)
             times = lambda v: task.free(now, product(v))  # noqa: E731
             steps = _truncated(task, now, times, radius, scales)
 
@@ -85,10 +95,15 @@ class Newton(Method):
             mirrored = task.feasible(now.x - steps.inside)
             x = jnp.where(gain(mirrored) > gain(x), mirrored, x)
         near = nearness(now, steps.undamped, -jnp.sum(grad * steps.undamped) / 2, scales, eps)
+        near = near.provided(steps.convex)
+        # The model's minimum may be only an inflection, as in x³, so one trial goes well beyond it.
+        overshooting = near.close & ~state.was_close & (task.settings.tol is None)
+        x = jnp.where(overshooting, task.feasible(now.x + 8 * steps.undamped), x)
+        near = near._replace(settled=near.settled & ~overshooting)
         exhausted = ~outcome.accepted & jnp.all(jnp.abs(x - now.x) <= eps * jnp.abs(now.x))
         stuck = exhausted | ~(radius > eps**2 * scales.reach) | (scales.idle >= 60)
-        state = State(radius, norm(steps.inside), gain(x))
-        return state, Proposal(x, near.provided(steps.convex), stuck, None, steps.convex)
+        state = State(radius, norm(steps.inside), gain(x), near.close, overshooting)
+        return state, Proposal(x, near, stuck, None, steps.convex)
 
 
 def _agreement(task: Task, state: State, step: Step, scales: Scales) -> Array:
