@@ -15,19 +15,10 @@ from jax import Array
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
 
 from ._jaxpr import bind
+from ._moves import MOVES
 
 # The operations that pick parameters out of a vector, done now on the known unit vector.
-_PICKS: dict[str, Callable[..., list[np.ndarray]]] = {
-    "slice": lambda a, start_indices, limit_indices, strides: [
-        a[tuple(map(slice, start_indices, limit_indices, strides or [1] * a.ndim))]
-    ],
-    "squeeze": lambda a, dimensions: [np.squeeze(a, dimensions)],
-    "reshape": lambda a, new_sizes, dimensions, **_: [
-        np.transpose(a, dimensions or range(a.ndim)).reshape(new_sizes)
-    ],
-    "split": lambda a, sizes, axis: np.split(a, np.cumsum(sizes)[:-1], axis),
-    "unstack": lambda a, axis: list(np.moveaxis(a, axis, 0)),
-}
+_PICKS = ("reshape", "slice", "split", "squeeze", "unstack")
 
 
 def value_and_columns(fun: Callable[[Array], Array], x: Array) -> tuple[Array, list[Array]]:
@@ -60,7 +51,7 @@ def _push(linear: ClosedJaxpr, unit: np.ndarray) -> Any:
 def _apply(eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
     name, known = eqn.primitive.name, [a for a in operands if a is not None]
     if name in _PICKS and isinstance(operands[0], np.ndarray):
-        pieces = _PICKS[name](operands[0], **eqn.params)
+        pieces = MOVES[name](operands[0], **eqn.params)
         return [np.asarray(piece) if piece.any() else None for piece in pieces]
     if name in ("add", "add_any") and len(known) == 1:
         return [jnp.broadcast_to(known[0], eqn.outvars[0].aval.shape)]

@@ -10,47 +10,15 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.tree_util import PyTreeDef
 
-from . import _jaxpr, _kernel, _loop
-from ._loop import Run, Solution
-from ._methods.lm import LevenbergMarquardt
-from ._objective import Point
+from . import _kernel, _lanes, _loop
+from ._loop import Solution
 from ._task import Job
-
-LANES = 16
-
 
 class Axis(NamedTuple):
     """One `vmap` around a solve. The mapped leaves carry such axes first, outermost first."""
 
     size: int
     mapped: tuple[bool, ...]
-
-
-def lane_count(structure: PyTreeDef, leaves: tuple[Any, ...], varies: tuple[bool, ...]) -> int:
-    """How many problems to tick side by side on a CPU."""
-    settings = structure.unflatten(leaves).settings
-    if settings.history or isinstance(settings.method, LevenbergMarquardt):
-        return 1
-
-    def evaluate(leaves: list[Any]) -> Point:
-        task = structure.unflatten(leaves).task()
-        return task.objective.evaluate(task.start)
-
-    alone = jax.make_jaxpr(evaluate)(list(leaves)).jaxpr
-    stacked = [
-        jax.ShapeDtypeStruct((LANES, *a.shape), a.dtype) if v else a for a, v in zip(leaves, varies)
-    ]
-    together = jax.make_jaxpr(over_axes(evaluate, (Axis(LANES, varies),)))(stacked).jaxpr
-    if alone.effects or math.isinf(_jaxpr.work(alone)):
-        return 1
-    # Lanes read a large matrix that all problems share only once, and spread the cost of dispatch
-    # where the loop cannot be one kernel. Anywhere else they only add work.
-    work = _jaxpr.work(alone)
-    shares = work > 50_000 and _jaxpr.work(together) < LANES / 4 * work
-    is_dispatch_bound = (
-        work < 10_000 and settings.layout.size <= 32 and not _kernel.fits_one_kernel(alone)
-    )
-    return LANES if shares or is_dispatch_bound else 1
 
 
 @functools.lru_cache(maxsize=256)
@@ -83,9 +51,7 @@ def solve_all(
     if not axes:
         return _kernel.fuse(_loop.solve_one, structure.unflatten(leaves))
     one = one_problem(map(jax.typeof, leaves), axes)
-    lanes = lane_count(structure, one, batch.varies) if batch.size >= 2 * LANES else 1
-    shapes = solution_shapes(structure, one, jax.enable_x64.value)
-    solutions = batch.run(lanes, shapes)
+    solutions = batch.run(one, solution_shapes(structure, one, jax.enable_x64.value))
     return jax.tree.map(lambda a: a.reshape(batch.shape + a.shape[1:]), solutions)
 
 
@@ -112,7 +78,7 @@ class _Batch:
 
         return over_axes(solve, self.axes)(list(self.leaves))
 
-    def run(self, lanes: int, shapes: Solution) -> Solution:
+    def run(self, one: tuple[Any, ...], shapes: Solution) -> Solution:
         if not self.size:
             return jax.tree.map(lambda s: jnp.zeros((0, *s.shape), s.dtype), shapes)
         count = jnp.int32(self.size)
@@ -120,14 +86,18 @@ class _Batch:
             count = jnp.sum(self.leaves[0], dtype=jnp.int32) * (self.size // self.shape[0])
         packing = _Packing(shapes)
         rows = [jnp.zeros((self.size, width), dtype) for dtype, width in packing.widths.items()]
-        solve = functools.partial(_Batch._in_lanes, width=lanes) if lanes > 1 else _Batch._in_turn
+        is_large = self.size >= _lanes.WIDTH
+        lanes = is_large and _lanes.choose(self.structure, list(one), self.varies, packing.pack)
 
         def run(leaves: list[Any], count: Array, rows: list[Array]) -> list[Array]:
-            return solve(_Batch(self.structure, leaves, self.axes), count, rows, packing)
+            batch = _Batch(self.structure, leaves, self.axes)
+            if lanes:
+                return _lanes.solve(lanes, batch.leaves_of, count, rows)
+            return batch.in_turn(count, rows, packing)
 
         return packing.unpack(_kernel.fuse(run, list(self.leaves), count, rows))
 
-    def _in_turn(self, count: Array, rows: list[Array], packing: "_Packing") -> list[Array]:
+    def in_turn(self, count: Array, rows: list[Array], packing: "_Packing") -> list[Array]:
         def packed(job: Job) -> list[Array]:
             return packing.pack(_loop.solve_one(job))
 
@@ -136,42 +106,10 @@ class _Batch:
 
         return lax.fori_loop(0, count, solve, rows)
 
-    def _in_lanes(
-        self, count: Array, solutions: list[Array], packing: "_Packing", width: int
-    ) -> list[Array]:
-        """Tick all lanes until one ends, store its solution, and start the next problem there.
-
-        Once no problem is waiting, a free lane repeats the last one, and is not waited for.
-        """
-
-        def own_leaves(number: Array) -> list[Any]:
-            leaves = jax.tree.leaves(self.job(jnp.minimum(number, count - 1)))
-            return [leaf if flag else None for leaf, flag in zip(leaves, self.varies)]
-
-        def job_of(own: list[Any]) -> Job:
-            return self.structure.unflatten(b if a is None else a for a, b in zip(own, self.leaves))
-
-        def load(number: Array) -> tuple[Array, list[Any], Run]:
-            own = own_leaves(number)
-            return number, own, _loop.start(job_of(own).task())
-
-        tick = jax.vmap(lambda own, run: _loop.tick(job_of(own).task(), run))
-        places = jnp.arange(width, dtype=jnp.int32)
-
-        def refill(carry: tuple[Any, ...]) -> tuple[Any, ...]:
-            (numbers, owns, runs), waiting, solutions = carry
-            runs = lax.while_loop(
-                lambda r: _loop.is_running(r).all(), lambda r: tick(owns, r), runs
-            )
-            lane = jnp.min(jnp.where(_loop.is_running(runs), width, places))
-            number, own, run = _kernel.take((numbers, owns, runs), lane)
-            row = packing.pack(_loop.finish(job_of(own), job_of(own).task(), run))
-            solutions = _kernel.put(solutions, row, jnp.minimum(number, count - 1))
-            return _kernel.put((numbers, owns, runs), load(waiting), lane), waiting + 1, solutions
-
-        lanes = jax.vmap(load)(places)
-        carry = lanes, jnp.int32(width), solutions
-        return lax.while_loop(lambda carry: jnp.min(carry[0][0]) < count, refill, carry)[2]
+    def leaves_of(self, numbers: Array) -> list[Any]:
+        """The leaves of several jobs. Only those that vary gain an axis."""
+        axes = [0 if flag else None for flag in self.varies]
+        return jax.vmap(lambda number: jax.tree.leaves(self.job(number)), out_axes=axes)(numbers)
 
 
 class _Packing:

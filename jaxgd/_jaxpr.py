@@ -10,6 +10,15 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Primitive, ja
 
 CUSTOM_RULES = frozenset({"custom_jvp_call", "custom_vjp_call"})
 
+ELEMENTWISE = frozenset(
+    """
+    abs acos acosh add add_any and asin asinh atan atan2 atanh cbrt ceil clamp convert_element_type
+    cos cosh digamma div eq erf erfc exp exp2 expm1 floor ge gt integer_pow is_finite le lgamma log
+    log1p logistic lt max min mul ne neg not one_minus_square or pow rem round rsqrt select_n
+    shift_right_arithmetic sign sin sinh sqrt square sub tan tanh xor
+    """.split()  # noqa: SIM905
+)
+
 
 class Identity:
     """Hashes by identity, and keeps the object alive so that its identity is never reused."""
@@ -96,13 +105,13 @@ def is_inexact(value: Any) -> bool:
 
 def work(jaxpr: Jaxpr, ignore: Primitive | None = None) -> float:
     """Roughly how many numbers one evaluation touches; infinite if that is unknown."""
-    total = math.inf if jaxpr.effects else 0.0
-    for eqn in jaxpr.eqns:
-        name = eqn.primitive.name
-        inner = sum(map(work, jaxprs_in_params(eqn.params)))
-        if name in ("while", "pure_callback", "jaxgd_solve") and eqn.primitive is not ignore:
-            return math.inf
-        repeats = eqn.params["length"] if name == "scan" else 1
-        if eqn.primitive is not ignore:
-            total += repeats * inner or max(map(size, [*eqn.invars, *eqn.outvars]), default=0)
-    return total
+    own = (equation_work(eqn) for eqn in jaxpr.eqns if eqn.primitive is not ignore)
+    return math.inf if jaxpr.effects else sum(own)
+
+
+def equation_work(eqn: JaxprEqn) -> float:
+    if eqn.primitive.name in ("while", "pure_callback", "jaxgd_solve"):
+        return math.inf
+    repeats = eqn.params["length"] if eqn.primitive.name == "scan" else 1
+    inner = repeats and repeats * sum(map(work, jaxprs_in_params(eqn.params)))
+    return inner or max(map(size, [*eqn.invars, *eqn.outvars]), default=0)

@@ -15,22 +15,20 @@ from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend.core import Jaxpr, JaxprEqn
 
 from . import _jaxpr
+from ._moves import MOVES
 from ._pytree import PyTree
 
 # XLA hands larger reductions, matrix products, sorts and scatters to library code, which a single
 # kernel cannot call: JAX 0.10 fails to compile it. So only what is known to be safe is listed.
 _REDUCTION_LIMIT = 4096
 _ARRAY_LIMIT = 65_536
-_INLINE = frozenset(
+_INLINE = _jaxpr.ELEMENTWISE.union(
+    MOVES,
+    _jaxpr.CUSTOM_RULES,
     """
-    abs acos acosh add add_any and asin asinh atan atan2 atanh broadcast_in_dim cbrt ceil clamp
-    complex concatenate cond conj convert_element_type copy cos cosh custom_jvp_call custom_vjp_call
-    digamma div dynamic_slice dynamic_update_slice eq erf erfc exp exp2 expm1 floor gather ge gt
-    imag integer_pow iota is_finite jit le lgamma log log1p logistic lt max min mul ne neg not
-    one_minus_square optimization_barrier or pad pow real rem reshape rev round rsqrt scan select_n
-    sign sin sinh slice split sqrt square squeeze stack stop_gradient sub tan tanh tile transpose
-    unstack while xla_metadata_value xor
-    """.split()  # noqa: SIM905
+    clz complex cond conj gather imag iota jit optimization_barrier real reduce reduce_window scan while
+    xla_metadata_value
+    """.split(),  # noqa: SIM905
 )
 _REDUCTIONS = frozenset(
     "argmax argmin cumsum reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_sum".split()  # noqa: SIM905
@@ -48,11 +46,11 @@ def _is_inline(eqn: JaxprEqn) -> bool:
     if name in _REDUCTIONS:
         return sizes[0] < _REDUCTION_LIMIT
     if name == "dot_general":
-        shapes = [v.aval.shape for v in eqn.invars]
+        (contracted, _), _ = eqn.params["dimension_numbers"]
+        ranks = sorted(v.aval.ndim for v in eqn.invars)
         is_real = all(v.aval.dtype.name in ("float32", "float64") for v in eqn.invars)
-        return (
-            is_real and sorted(map(len, shapes)) in ([1, 1], [1, 2]) and max(sizes) <= _ARRAY_LIMIT
-        )
+        is_small = is_real and ranks in ([1, 1], [1, 2]) and max(sizes) <= _ARRAY_LIMIT
+        return is_small or not contracted  # which makes it a plain product
     return name in _INLINE
 
 
@@ -76,11 +74,34 @@ def _as_kernel(call: Callable[[list[Any]], list[Array]], inputs: list[Any]) -> l
     # an entry of each, and barriers keep XLA from folding an input in or dropping that reading.
     @jax.jit
     def kernel(inputs: list[Array]) -> tuple[list[Array], Any]:
-        return call(inputs), sum(jnp.ravel(a)[0].real.astype(jnp.float32) for a in inputs)
+        witness = sum(jnp.ravel(a)[0].real.astype(jnp.float32) for a in inputs)
+        # Reading first spares a copy of what is then written in place.
+        inputs, witness = lax.optimization_barrier((inputs, witness))
+        return call(inputs), witness
 
     outputs, witness = kernel(lax.optimization_barrier(inputs))
     witness = set_xla_metadata(witness, xla_cpu_small_call="true", inlineable="false")
     return lax.optimization_barrier((outputs, witness))[0]
+
+
+def computed_once(vectors: list[Array]) -> list[Array]:
+    """The vectors, from one loop that shares their common terms and is fused into no other.
+
+    A reduction is XLA's only loop with many results. Each version vectorises a different form.
+    """
+    zeros = [np.zeros((), a.dtype) for a in vectors]
+    if jax.__version_info__ < (0, 12):
+        return lax.reduce_window(vectors, zeros, _add_each, (1,), (1,), "VALID")
+    return sums([lax.pad(a[None], zeros[0], ((0, 1, 0), (0, 0, 0))) for a in vectors])
+
+
+def sums(arrays: list[Array]) -> list[Array]:
+    """The sum of each over its first axis, all in one loop."""
+    return lax.reduce(arrays, [np.zeros((), a.dtype) for a in arrays], _add_each, (0,))
+
+
+def _add_each(a: list[Array], b: list[Array]) -> list[Array]:
+    return list(map(lax.add, a, b))
 
 
 def take(tree: PyTree, index: Any) -> PyTree:

@@ -11,6 +11,7 @@ from jax import Array, lax
 from . import _jaxpr, _linalg
 from ._bounds import Box
 from ._columns import value_and_columns
+from ._kernel import computed_once
 from ._linalg import Factor, dot, each_row, norm, reciprocal
 from ._losses import Loss
 from ._params import Layout
@@ -116,9 +117,16 @@ class Squares(Objective):
             return Point(x, self.loss.value(raw), slope * norms[n] * norms[:n], model)
 
         if careful:
-            return by_qr(rows)
+            return by_qr(_linalg.stack(rows))
 
-        gram = each_row(lambda row: dot(rows, row), rows)
+        if n > _linalg.TINY or not isinstance(rows, list):
+            rows = _linalg.stack(rows)
+        elif weight is None and not _linalg.is_tiny(rows):
+            rows = computed_once(rows)
+            raw = rows[n]
+        elif not _linalg.is_tiny(rows):
+            *rows, raw = computed_once([*rows, raw])
+        gram = _linalg.gram(rows)
         grad, value = gram[n, :n], self.loss.value(raw, gram[n, n])
         norms, factor = _linalg.cholesky(gram, free(grad))
         quick = Point(x, value, grad, Linearisation(jnp.sqrt(2 * value), norms, factor))
@@ -132,7 +140,7 @@ class Squares(Objective):
         # Its body uses the flag so that XLA cannot hoist the work out.
         return lax.while_loop(
             lambda carry: ~carry[0],
-            lambda carry: (True, by_qr(jnp.where(carry[0], 0, rows))),
+            lambda carry: (True, by_qr(jnp.where(carry[0], 0, jnp.asarray(rows)))),
             (is_accurate, quick),
         )[1]
 
@@ -144,13 +152,13 @@ def as_real_vector(residuals: Array) -> Array:
 
 def _weighted_rows(
     columns: list[Array] | Array, weight: Array | None, residual: Array, fixed: Array | None
-) -> Array:
-    """The weighted columns of the Jacobian and then the residuals, as the rows of one array."""
+) -> list[Array] | Array:
+    """The weighted columns of the Jacobian, and then the residuals."""
 
     def weigh(column: Array, index: Any) -> Array:
         column = column if weight is None else column * weight
         return column if fixed is None else jnp.where(fixed[index], 0, column)
 
     if isinstance(columns, list):
-        return _linalg.stack([*(weigh(column, i) for i, column in enumerate(columns)), residual])
+        return [*(weigh(column, i) for i, column in enumerate(columns)), residual]
     return jnp.vstack([weigh(columns, np.s_[:, None]), residual])
