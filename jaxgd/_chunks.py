@@ -32,6 +32,9 @@ _ACCELERATOR_CHUNK_BYTES = 2**28
 # Beyond this much work outside its solves, a row is worth a loop step of its own.
 _MAPPED_WORK = 20_000
 
+# Starting a thread costs as much as a thousand small solves. The pool starts one only if none is idle.
+_POOL = futures.ThreadPoolExecutor(2**16, "jaxgd")
+
 
 class _Plan:
     def __init__(self, program: Program, constants: int) -> None:
@@ -70,7 +73,7 @@ def map_rows(
     def work(device: Any, workers: int, report: Callable[[int], Any]) -> None:
         buffers = [_aligned((plan.capacity, *a.shape), a.dtype) for a in inputs]
         with jax.enable_x64(x64), jax.default_device(device), jax.core.eval_context():
-            local = jax.device_put(fun) if workers > 1 else fun
+            local = jax.tree.map(lambda a: jax.device_put(a) if a.size > 1000 else a, fun)
             while not cancelled.is_set():
                 start, stop = claim(workers)
                 if start == stop:
@@ -87,11 +90,10 @@ def map_rows(
     if total <= plan.rows_per_second * _BRIEF_SECONDS and not progress:
         work(None, 1, lambda count: None)  # over before a thread could start
     elif total:
-        pool = futures.ThreadPoolExecutor(len(devices))
         try:
             with bar(total, progress, "problem") as shown:
                 pending = {
-                    pool.submit(work, device, len(devices), shown.update) for device in devices
+                    _POOL.submit(work, device, len(devices), shown.update) for device in devices
                 }
                 while pending:  # waiting in slices keeps Ctrl-C quick
                     done, pending = futures.wait(pending, CHUNK_SECONDS, futures.FIRST_EXCEPTION)
@@ -99,7 +101,6 @@ def map_rows(
                         future.result()
         finally:
             cancelled.set()
-            pool.shutdown(wait=False)
     return [output.reshape(shape + output.shape[1:]) for output in outputs]
 
 

@@ -14,6 +14,7 @@ from . import _kernel, _lanes, _loop
 from ._loop import Solution
 from ._task import Job
 
+
 class Axis(NamedTuple):
     """One `vmap` around a solve. The mapped leaves carry such axes first, outermost first."""
 

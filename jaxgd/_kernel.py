@@ -34,6 +34,7 @@ _REDUCTIONS = frozenset(
     "argmax argmin cumsum reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_sum".split()  # noqa: SIM905
 )
 
+VECTORISES_REDUCERS = jax.__version_info__ >= (0, 12)
 COMPILER_OPTIONS: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
 
 
@@ -90,7 +91,7 @@ def computed_once(vectors: list[Array]) -> list[Array]:
     A reduction is XLA's only loop with many results. Each version vectorises a different form.
     """
     zeros = [np.zeros((), a.dtype) for a in vectors]
-    if jax.__version_info__ < (0, 12):
+    if not VECTORISES_REDUCERS:
         return lax.reduce_window(vectors, zeros, _add_each, (1,), (1,), "VALID")
     return sums([lax.pad(a[None], zeros[0], ((0, 1, 0), (0, 0, 0))) for a in vectors])
 

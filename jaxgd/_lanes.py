@@ -19,10 +19,9 @@ from ._pytree import PyTree, select
 from ._scalars import UnsuitableError
 from ._status import Status
 
-import os
-WIDTH = int(os.environ.get("W", 16))
+WIDTH = 16
 # With more state than this, moving it through memory costs what SIMD gains.
-_MOST_SIMD_STATE = int(os.environ.get("M", 80))
+_MOST_SIMD_STATE = 80
 
 
 class Lanes(NamedTuple):
@@ -54,7 +53,9 @@ def choose(
         return select(is_free, start(leaves), run)
 
     def tick(leaves: list[Any], run: Run) -> Run:
-        return select(_loop.is_running(run), _loop.tick(structure.unflatten(leaves).task(), run), run)
+        return select(
+            _loop.is_running(run), _loop.tick(structure.unflatten(leaves).task(), run), run
+        )
 
     def finish(leaves: list[Any], run: Run) -> list[Array]:
         job = structure.unflatten(leaves)
@@ -68,7 +69,7 @@ def choose(
                 _simd.over_lanes(tick, one, run),
                 _simd.over_lanes(finish, one, run),
                 lambda: jax.tree.map(_blank_entries, run),
-                idle=int(os.environ.get("I", 6)),
+                idle=6,
             )
     if isinstance(job.settings.method, LevenbergMarquardt) or not _gains_from_vmap(
         structure, one, varies

@@ -98,7 +98,9 @@ def gram(rows: list[Array] | Array) -> Array:
     for first in range(0, len(pairs), 16):
         products = [rows[i] * rows[j] for i, j in pairs[first : first + 16]]
         blocks = sums([a[:whole].reshape(-1, width) for a in products])
-        partial += [b + jnp.pad(a[whole:], (0, width + whole - m)) for a, b in zip(products, blocks)]
+        partial += [
+            b + jnp.pad(a[whole:], (0, width + whole - m)) for a, b in zip(products, blocks)
+        ]
     totals = dot(jnp.stack(partial), jnp.ones(width, rows[0].dtype))
     places = [pairs.index((max(i, j), min(i, j))) for i, j in np.ndindex(n, n)]
     return totals[np.reshape(places, (n, n))]

@@ -114,7 +114,7 @@ def _judge(task: Task, outcome: Outcome, proposal: Proposal, slope: Array, nit: 
         ending = proposal.stuck | out_of_steps | is_idle
         converged = proposal.nearness.settled | (proposal.nearness.close & ending)
         faint = task.eps**1.8 * jnp.abs(now.value) + jnp.finfo(now.x.dtype).tiny / task.eps
-        has_faded = (-outcome.step.slope <= faint) | (slope == 0)
+        has_faded = (-outcome.step.slope <= faint) | (outcome.step.end_slope == 0)
         is_over = (outcome.accepted & has_faded) | (converged & (scales.idle >= 4))
         levels_off = (scales.gliding >= 4) & is_over
     else:

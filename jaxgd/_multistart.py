@@ -25,7 +25,7 @@ from ._region import raw_bounds, read_region, sobol_points
 from ._result import Result
 from ._settings import Options
 from ._solve import solve
-from ._trace import trace
+from ._trace import Traced, shape_of, trace
 
 
 class Minima(NamedTuple):
@@ -140,7 +140,7 @@ def multistart(
             * one.layout.size
             * one.layout.dtype.itemsize
         )
-        return (job, trace(functools.partial(solve_from, job), shapes), stacked.leaves), one
+        return (job, _solver(job), stacked.leaves), one
 
     main = raw_bounds(bounds) if is_count else starts
     precision, (job, traced, points), one = _precision.prepare(build, main, args, dtype)
@@ -155,6 +155,19 @@ def multistart(
 
 def solve_from(job: Minimisation, start: list[Array]) -> Solution:
     return solve(dataclasses.replace(job, settings=dataclasses.replace(job.settings, start=start)))
+
+
+def _solver(job: Minimisation) -> Traced:
+    """`solve_from` for this job, which is traced once for all jobs of its shape."""
+    leaves, structure = jax.tree.flatten(job)
+    traced = _trace_solver(structure, tuple(map(shape_of, leaves)), jax.enable_x64.value)
+    return dataclasses.replace(traced, constants=traced.constants + leaves)
+
+
+@functools.lru_cache(maxsize=256)
+def _trace_solver(structure: Any, shapes: tuple[Any, ...], x64: bool) -> Traced:
+    job = structure.unflatten(shapes)
+    return trace(solve_from, job, job.settings.start)
 
 
 def _stacked(starts: PyTree) -> PyTree:

@@ -156,7 +156,9 @@ class Graph:
         if name in _FOLDS:
             return [self._fold(_FOLDS[name], arrays[0], params["axes"])]
         if name == "iota":
-            return [self._known(np.indices(params["shape"])[params["dimension"]], eqn.outvars[0].aval)]
+            return [
+                self._known(np.indices(params["shape"])[params["dimension"]], eqn.outvars[0].aval)
+            ]
         if name == "dot_general":
             return [self._product(eqn, *arrays)]
         raise UnsuitableError

@@ -56,7 +56,7 @@ def configure(
     settings = Settings(
         np.True_, start.leaves, limits, prox, None, tol, np.int32(0), start.layout, 0
     )
-    method = choose_method(options.method, start, options.prox, residuals, make_job(settings).task)
+    method = choose_method(options.method, start, options.prox, residuals, make_job(settings))
 
     steps = method.default_max_steps if options.max_steps is None else options.max_steps
     if is_traced(steps):

@@ -15,13 +15,12 @@ import numpy as np
 from jax import Array, lax
 
 from . import _jaxpr
-from ._kernel import take
+from ._kernel import VECTORISES_REDUCERS, take
 from ._pytree import PyTree, record, static
 from ._scalars import Graph, RareLoop, Scalar, entries
 
-import os
 # LLVM is slow to compile a loop with more inputs or outputs, and soon stops vectorising it.
-_MOST_VECTORS = int(os.environ.get("C", 80))
+_MOST_VECTORS = 100
 
 
 @record
@@ -110,7 +109,8 @@ class _Vectors:
             def in_lane(lane: Array, columns: list[Array]) -> list[Array]:
                 results = _jaxpr.bind(loop.eqn, take(arguments, lane))
                 return [
-                    lax.dynamic_update_index_in_dim(a, b, lane, -1) for a, b in zip(columns, results)
+                    lax.dynamic_update_index_in_dim(a, b, lane, -1)
+                    for a, b in zip(columns, results)
                 ]
 
             return for_each_lane(needed, in_lane, columns)
@@ -191,7 +191,9 @@ def _one_loop(
 
 @functools.cache
 def is_available() -> bool:
-    """Whether XLA applies a reducer once to each window of one. It does, but need not."""
+    """Whether XLA vectorises `_one_loop`, and applies its reducer just once, which it need not."""
+    if not VECTORISES_REDUCERS:
+        return False
     with jax.core.eval_context():
         ones, outputs = [np.ones(2, np.float32)] * 2, [Scalar(np.dtype("f4"))] * 2
         results = jax.jit(lambda a: _one_loop(lambda a: [a[0] + a[1], -a[0]], a, outputs, 2))(ones)

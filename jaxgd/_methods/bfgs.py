@@ -147,7 +147,7 @@ def _update(task: Task, state: State, outcome: Outcome, probed: Array) -> tuple[
     learned = usable & jnp.where(convex, (outcome.accepted | probed) & jnp.isfinite(fit), steepens)
 
     # BFGS is slow to enlarge an H that is too small, and quick to shrink one that is too large.
-    scale = jnp.where(state.scaled, jnp.where(probed, 1, jnp.clip(fit, 1, 10)), fit)
+    scale = jnp.where(state.scaled, jnp.where(probed, 1, jnp.clip(fit, 1, 10)), 2 * fit)
     per_way = lax.rsqrt(dot(state.way, state.way))
     update = state.way * (per_way * lax.rsqrt(step.curvature)) - scale / step.curvature * whitened
     # Where there is no upward curvature, stretch Z so that the next step is four times as long.
@@ -156,7 +156,7 @@ def _update(task: Task, state: State, outcome: Outcome, probed: Array) -> tuple[
 
     scale = lax.cond(
         outcome.first,
-        lambda: jnp.sqrt(line_search.first_rate(now, task.free(now, now.grad), task.eps)),
+        lambda: jnp.sqrt(line_search.first_rate(task, now)),
         lambda: jnp.where(learned & convex, scale, 1),
     )
     correction = jnp.outer(jnp.where(learned, step.delta, 0), jnp.where(learned, weights, 0))

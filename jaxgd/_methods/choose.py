@@ -7,7 +7,7 @@ from .._limits import require_memory
 from .._optimizer import Optimizer, is_transformation
 from .._params import Parameters
 from .._snapshot import reuse
-from .._task import Task
+from .._task import Job, Task
 from .._trace import shape_of
 from ..prox import Prox
 from .base import Method
@@ -26,11 +26,12 @@ _BY_NAME: dict[str, Callable[[], Any]] = {"gd": GD, "bfgs": BFGS, "lbfgs": LBFGS
 
 
 def choose_method(
-    method: Any, start: Parameters, prox: Prox | None, residuals: int, task: Callable[[], Task]
+    method: Any, start: Parameters, prox: Prox | None, residuals: int, job: Job
 ) -> Method:
     """`residuals` is their number, or 0 for a scalar objective."""
-    chosen = _resolve(_named(method, start.layout.size, prox, residuals), start, prox, task)
     n = start.layout.size
+    named = _default(n, prox, residuals, job.work) if method is None else _named(method, residuals)
+    chosen = _resolve(named, start, prox, job.task)
     require_memory(
         chosen.workspace(n, residuals) * start.layout.dtype.itemsize,
         f"method: {chosen.name} on {n:,} variables",
@@ -39,11 +40,18 @@ def choose_method(
     return chosen
 
 
-def _named(method: Any, n: int, prox: Prox | None, residuals: int) -> Any:
-    if method is None:
-        if prox is not None:
-            return Proximal()
-        return LevenbergMarquardt() if residuals else BFGS() if n <= BFGS_LIMIT else LBFGS()
+def _default(n: int, prox: Prox | None, residuals: int, work: float) -> Method:
+    if prox is not None:
+        return Proximal()
+    if residuals:
+        return LevenbergMarquardt()
+    if n <= BFGS_LIMIT:
+        return BFGS()
+    # A long history costs more than a cheap objective, once it no longer fits in the cache.
+    return LBFGS(5) if n > 10_000 and work < 50 * n else LBFGS()
+
+
+def _named(method: Any, residuals: int) -> Any:
     if isinstance(method, str):
         known = _BY_NAME | ({"lm": LevenbergMarquardt} if residuals else {})
         name = method.lower().replace("-", "")

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
+from .._kernel import put
 from .._linalg import dot, length, reciprocal
 from .._pytree import record, select, static
 from .._stopping import Nearness, confirmed, nearness
@@ -87,14 +88,21 @@ class LBFGS(LineSearchMethod):
 
     def propose(self, task: Task, state: State, outcome: Outcome) -> tuple[State, Proposal]:
         before, now, scales = outcome.step.before, outcome.now, outcome.scales
-        failed = ~outcome.accepted & line_search.has_failed(task, state.search, outcome.step)
+        failed = lax.cond(
+            outcome.accepted,
+            lambda: jnp.bool_(False),
+            lambda: line_search.has_failed(task, state.search, outcome.step),
+        )
         restart = outcome.first | (failed & (state.stored > 0))
 
         grad = task.free(now, now.grad)
         steepness = length(grad)
         unit = jnp.where(restart, reciprocal(steepness), state.unit)
-        first_rate = line_search.first_rate(now, grad, task.eps)
-        rate = jnp.where(outcome.first, first_rate, state.gamma * state.unit)
+        rate = lax.cond(
+            outcome.first,
+            lambda: line_search.first_rate(task, now),
+            lambda: state.gamma * state.unit,
+        )
         gamma = jnp.where(restart, rate * steepness, state.gamma)
         grad *= unit
         step, change = outcome.step.delta, task.free(now, now.grad - before.grad) * unit
@@ -149,27 +157,26 @@ class LBFGS(LineSearchMethod):
 def _remember(
     task: Task, state: State, step: Array, change: Array, grad: Array, learned: Array
 ) -> State:
-    """Put a pair in the oldest slot, if it was `learned`, and project the new gradient."""
+    """Drop the oldest pair, put this one there if it was `learned`, and project the new gradient."""
     m = len(state.pairs.sy)
     slot, history = state.stored % m, state.history
     for row, vector in ((2 * slot, step), (2 * slot + 1, change)):
-        old = lax.dynamic_index_in_dim(history, row, keepdims=False)
-        history = lax.dynamic_update_index_in_dim(history, jnp.where(learned, vector, old), row, 0)
+        history = put(history, jnp.where(learned, vector, 0), row)
     along = dot(history, grad)
     # Without bounds, y is the difference of two gradients that are both projected already.
     products = (dot(history, change) if task.box else along - state.along).reshape(m, 2)
 
     here = jnp.arange(m) == slot
-    sy = dot(step, change)
+    sy = jnp.where(learned, dot(step, change), 0)
     inverse = jnp.where(here | here[:, None], 0, state.pairs.inverse)
-    column = (here - dot(inverse, products[:, 0])) / sy
-    yy = jnp.where(here, dot(change, change), products[:, 1])
+    column = (here - dot(inverse, products[:, 0])) * reciprocal(sy)
+    yy = jnp.where(learned, jnp.where(here, dot(change, change), products[:, 1]), 0)
     pairs = Pairs(
         jnp.where(here, column[:, None], inverse),
         jnp.where(here, yy[:, None], jnp.where(here[:, None], yy, state.pairs.yy)),
         jnp.where(here, sy, state.pairs.sy),
     )
-    return state._replace(history=history, pairs=select(learned, pairs, state.pairs), along=along)
+    return state._replace(history=history, pairs=pairs, along=along)
 
 
 def _correction(state: State) -> Array:

@@ -37,16 +37,24 @@ class LineSearchMethod(Method):
         return jnp.where(
             jnp.abs(step.rise) <= noise_over(step.delta, step.before.value, scales, task.eps),
             (step.slope < 0) & (step.end_slope <= -0.8 * step.slope),
-            step.rise < 1e-4 * jnp.minimum(step.slope, 0),
+            step.rise < 0.1 * jnp.minimum(step.slope, 0),
         )
 
 
-def first_rate(point: Point, grad: Array, eps: float) -> Array:
-    """The multiple of the gradient to step by when nothing is known of the curvature."""
-    size, steepness = length(point.x), length(grad)
-    size, steepness = jnp.where(size > 0, size, 1), jnp.where(steepness > 0, steepness, 1)
+def first_rate(task: Task, point: Point) -> Array:
+    """The multiple of the gradient to step by when nothing is known of the curvature.
+
+    It aims at a value of 0, within a distance that the bounds suggest, or else the size of x.
+    """
+    grad, size = task.free(point, point.grad), length(point.x)
+    size, steepness = 0.3 * jnp.where(size > 0, size, len(grad)), length(grad)
+    if task.box:
+        walls = jnp.where(grad > 0, task.box.lower, task.box.upper)
+        room = length(jnp.where(grad != 0, walls - point.x, 0))
+        size = jnp.where(jnp.isfinite(room) & (room > 0), 3 * room, size)
+    steepness = jnp.where(steepness > 0, steepness, 1)
     to_zero = 2 * jnp.abs(point.value) / dot(grad, grad / steepness)
-    return jnp.where(to_zero > 0, jnp.clip(to_zero, eps**0.5 * size, size), size) / steepness
+    return jnp.where(to_zero > 0, jnp.clip(to_zero, task.eps**0.5 * size, size), size) / steepness
 
 
 def begin(direction: Array, last: Search, outcome: Outcome, concave: Array) -> Search:
@@ -54,7 +62,7 @@ def begin(direction: Array, last: Search, outcome: Outcome, concave: Array) -> S
     idle = outcome.scales.idle > 0
     alpha = jnp.where(concave, last.alpha * jnp.where(idle, 100, 4), 1)
     # A leap far beyond all that has been seen tends to land on a plateau.
-    leap = 10 * outcome.scales.reach / length(direction)
+    leap = 2 * outcome.scales.reach / length(direction)
     alpha = jnp.where((leap > 0) & ~idle, jnp.minimum(alpha, leap), alpha)
     return Search(direction, alpha.astype(direction.dtype), jnp.int32(0))
 

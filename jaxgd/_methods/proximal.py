@@ -58,7 +58,7 @@ class Proximal(Method):
         growth = jnp.where((safe <= 0) | (safe > 20 * state.rate), 4, 1.1).astype(step.dtype)
         grown = jnp.where(safe > 0, jnp.minimum(growth * state.rate, safe), growth * state.rate)
         rate = jnp.where(accepted, grown, state.rate / jnp.where(state.streak > 0, 1.5, 4))
-        rate = jnp.where(outcome.first, line_search.first_rate(now, now.grad, task.eps), rate)
+        rate = jnp.where(outcome.first, line_search.first_rate(task, now), rate)
 
         momentum = jnp.minimum(streak / (streak + 3), self.momentum).astype(step.dtype)
         origin = now.x + momentum * step

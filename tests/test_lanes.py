@@ -1,0 +1,87 @@
+"""The fast forms of a batch give what the plain forms give."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import scipy.optimize
+from jax import lax
+from numpy.testing import assert_allclose
+from problems import rosenbrock
+
+import jaxgd
+from jaxgd import _kernel, _linalg, _scalars, _simd
+
+FUNCTIONS = {
+    "slices": lambda a: (a[::-1, 1:], a.T.reshape(2, 3), a[1, ::2], jnp.split(a, [1], axis=1), *a),
+    "joins": lambda a: (jnp.stack([a, -a], 1), jnp.tile(a[0], 2), jnp.concatenate([a, a * 2], 1)),
+    "pads": lambda a: (lax.pad(a, a[0, 0], ((1, 0, 1), (-1, 2, 0))), jnp.pad(a[0], (0, 2))),
+    "windows": lambda a: lax.dynamic_update_slice(a, lax.dynamic_slice(a, (5, 0), (1, 2)), (0, 2)),
+    "products": lambda a: (a @ a.T, a[0] @ a[1], jnp.outer(*a), jnp.tensordot(a, a)),
+    "reductions": lambda a: (a.sum(0), a.max(), a.prod(1), (a > 0).any(1), (a > 0).all()),
+    "masks": lambda a: (
+        jnp.triu(a),
+        jnp.eye(2, 3) * a,
+        (a > 0) & True,
+        (a > 0) | jnp.eye(2, 3, 1, bool),
+    ),
+    "precisions": lambda a: (a.astype("float32") * 2, a * 3, (a * 10).astype("int32") & 1),
+    "gradient": jax.grad(lambda a: jnp.sum(jax.nn.softplus(a) * jnp.sin(a[:, :1]) ** 3)),
+    "branches": lambda a: lax.switch((a[0, 0] * 2).astype(int), [jnp.exp, jnp.sqrt, jnp.abs], a),
+    "scan": lambda a: lax.scan(lambda c, row: (c * row + a[0], c), a[1], a, reverse=True),
+    "while": lambda a: lax.while_loop(lambda b: b[0, 0] > 0.1, lambda b: b / 2 - a[1] ** 2, a),
+}
+
+
+@pytest.mark.skipif(not _kernel.VECTORISES_REDUCERS, reason="this JAX does not use SIMD lanes")
+@pytest.mark.usefixtures("x64")
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_simd_lanes_match_vmap(name):
+    assert _simd.is_available()
+    fun, rows = FUNCTIONS[name], np.random.default_rng(0).normal(size=(16, 2, 3))
+    mapped = _simd.over_lanes(fun, rows[0])
+
+    def run(rows):
+        results = mapped(jnp.ones(16, bool), rows)
+        return jax.tree.map(_simd.as_array, results, is_leaf=lambda a: isinstance(a, _simd.Entries))
+
+    results, expected = map(jax.tree.leaves, (jax.jit(run)(rows), jax.vmap(fun)(rows)))
+    for result, truth in zip(results, expected, strict=True):
+        assert_allclose(result, truth, atol=1e-14, strict=True)
+
+
+@pytest.mark.parametrize(
+    "fun", [jnp.sort, lambda a: a[a[0].astype(int)], lambda a: jnp.outer(a, jnp.ones(5000)).sum()]
+)
+def test_simd_lanes_refuse_what_they_cannot_do(fun):
+    with pytest.raises(_scalars.UnsuitableError):
+        _simd.over_lanes(fun, np.ones(3, "float32"))
+
+
+@pytest.mark.parametrize(("n", "m"), [(2, 5), (5, 17), (3, 64), (7, 100), (9, 333), (3, 5001)])
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_gram_matches_numpy(n, m, dtype):
+    rows = np.random.default_rng(0).normal(size=(n, m)).astype(dtype)
+    with jax.enable_x64(dtype == "float64"):
+        gram = jax.jit(lambda rows: _linalg.gram(_kernel.computed_once(list(rows))))(rows)
+    assert_allclose(gram, rows @ rows.T, atol=20 * m * np.finfo(dtype).eps)
+
+
+def test_bounded_starts_end_where_they_do_alone():
+    def solve(x0):
+        return jaxgd.minimize(rosenbrock, x0, bounds=(-2, np.array([0.8, 2, 2])))
+
+    starts = np.random.default_rng(0).uniform(-2, 2, (100, 3))
+    runs = jaxgd.batch(solve)(starts)
+    assert runs.success.all()
+    assert_allclose(runs.x, [solve(x0).x for x0 in starts], atol=1e-7)
+
+
+def test_tiny_fits_from_a_poor_start_match_scipy():
+    t, rng = np.linspace(0, 4, 12), np.random.default_rng(0)
+    y = rng.normal(rng.uniform(5, 500, (50, 1)) * np.exp(-rng.uniform(0.3, 2, (50, 1)) * t), 0.1)
+    f = jaxgd.fit_many(lambda p, t: p[0] * jnp.exp(-p[1] * t), t, y, [1, 5])
+    for row, params, cov in zip(y, f.params, f.cov):
+        truth = scipy.optimize.curve_fit(lambda t, a, k: a * np.exp(-k * t), t, row, [row[0], 1])
+        assert_allclose(params, truth[0], rtol=1e-6)
+        assert_allclose(cov, truth[1], rtol=1e-4)
