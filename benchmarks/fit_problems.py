@@ -104,6 +104,34 @@ def two_decays_by_hand(x, p, f, jacobian):
         jacobian[i, 2], jacobian[i, 3], jacobian[i, 5] = slow, -t * p[2] * slow, t
 
 
+def saturation(p, x):
+    return p[0] * x / (p[1] + x) + p[2]
+
+
+def saturation_by_hand(x, p, f, jacobian):
+    for i in range(len(f)):
+        share = x[i, 0] / (p[1] + x[i, 0])
+        f[i] = p[0] * share + p[2]
+        jacobian[i, 0], jacobian[i, 2] = share, 1.0
+        jacobian[i, 1] = -p[0] * share / (p[1] + x[i, 0])
+
+
+def doublet(p, x):
+    return sum(p[k] / (1 + ((x - p[k + 1]) / p[k + 2]) ** 2) for k in (0, 3)) + p[6] + p[7] * x
+
+
+def doublet_by_hand(x, p, f, jacobian):
+    for i in range(len(f)):
+        t = x[i, 0]
+        f[i], jacobian[i, 6], jacobian[i, 7] = p[6] + p[7] * t, 1.0, t
+        for k in (0, 3):
+            z = (t - p[k + 1]) / p[k + 2]
+            shape = 1 / (1 + z * z)
+            f[i] += p[k] * shape
+            jacobian[i, k], jacobian[i, k + 1] = shape, 2 * p[k] * shape * shape * z / p[k + 2]
+            jacobian[i, k + 2] = jacobian[i, k + 1] * z
+
+
 @dataclass
 class Problem:
     model: Callable
@@ -169,7 +197,6 @@ PROBLEMS = {
     "Poisson peak, 4 × 48": Problem(
         peak, None, grid(-5, 5, 48), [100, 0, 1, 10], [30, 0.5, 0.2, 3], 16_384, loss="poisson"
     ),
-    # Added after the tuning was over.
     "dose response, 4 × 24": Problem(
         sigmoid, sigmoid_by_hand, grid(-4, 4, 24), [1, 8, 1.5, 0], [0.5, 2, 0.4, 0.7], 32_768
     ),
@@ -181,5 +208,17 @@ PROBLEMS = {
         [1, 0.8, 1, 0.1, 0.3, 0.02],
         4096,
         noise=0.03,
+    ),
+    # Added after the tuning was over.
+    "saturation, 3 × 50": Problem(
+        saturation, saturation_by_hand, grid(0.1, 20, 50), [10, 2, 1], [3, 0.8, 0.5], 32_768
+    ),
+    "doublet, 8 × 150": Problem(
+        doublet,
+        doublet_by_hand,
+        grid(-8, 8, 150),
+        [5, -2, 1, 4, 2.5, 0.8, 1, 0],
+        [1, 0.3, 0.2] * 2 + [0.5, 0.05],
+        4096,
     ),
 }

@@ -56,7 +56,11 @@ def with_optimistix(problem, starts):
 
 def with_jaxopt(problem, starts):
     solver = jaxopt.LevenbergMarquardt(
-        lambda p: problem.model(p, problem.x) - problem.y, tol=1e-8, maxiter=5000
+        lambda p: problem.model(p, problem.x) - problem.y,
+        tol=1e-8,
+        maxiter=5000,
+        solver="qr",
+        materialize_jac=True,
     )
     return np.asarray(jax.lax.map(lambda start: solver.run(start).params, starts)), None
 

@@ -41,6 +41,17 @@ def soft_maximum(x):
     return jax.nn.logsumexp(slopes @ x) + x @ x / 100
 
 
+def himmelblau(x):
+    return (x[0] ** 2 + x[1] - 11) ** 2 + (x[0] + x[1] ** 2 - 7) ** 2
+
+
+def springs(x):
+    """Four beads in a plane, on a chain of springs of length 1 between two pegs, under gravity."""
+    beads = jnp.concatenate([np.zeros(2, x.dtype), x, np.array([3, 0], x.dtype)]).reshape(-1, 2)
+    lengths = jnp.sqrt(jnp.sum((beads[1:] - beads[:-1]) ** 2, axis=1))
+    return 5 * jnp.sum((lengths - 1) ** 2) + jnp.sum(beads[:, 1])
+
+
 # The function, its variables, the half width of the box of starts, and their number.
 PROBLEMS = {
     "sin x + sin(10x/3)": (wavy, 1, 5, 16_384),
@@ -48,9 +59,11 @@ PROBLEMS = {
     "Rastrigin, 5": (rastrigin, 5, 5, 8192),
     "Rosenbrock, 10": (rosenbrock, 10, 2, 2048),
     "double wells, 50": (double_wells, 50, 2, 512),
-    # Added after the tuning was over.
     "three bumps, 3": (three_bumps, 3, 2, 16_384),
     "soft maximum, 20": (soft_maximum, 20, 1, 1024),
+    # Added after the tuning was over.
+    "Himmelblau, 2": (himmelblau, 2, 5, 16_384),
+    "springs, 8": (springs, 8, 2, 4096),
 }
 
 

@@ -26,13 +26,14 @@ from ._solve import solve_p
 from ._trace import Program, Traced
 
 CHUNK_SECONDS = 0.1
-_BRIEF_SECONDS = 0.002
+_SMALLEST_CHUNK_SECONDS = 0.005
+_BRIEF_SECONDS = 0.001
 _CHUNK_BYTES = {"cpu": 2**21}
 _ACCELERATOR_CHUNK_BYTES = 2**28
 # Beyond this much work outside its solves, a row is worth a loop step of its own.
 _MAPPED_WORK = 20_000
 
-# Starting a thread costs as much as a thousand small solves. The pool starts one only if none is idle.
+# A new thread costs as much as a thousand small solves. The pool starts one only if none is idle.
 _POOL = futures.ThreadPoolExecutor(2**16, "jaxgd")
 
 
@@ -65,7 +66,8 @@ def map_rows(
         nonlocal cursor
         with lock:
             # Chunks shrink towards the end, so that the workers finish together.
-            share = max((total - cursor) / workers, plan.rows_per_second * _BRIEF_SECONDS)
+            least = min(plan.rows_per_second * _SMALLEST_CHUNK_SECONDS, total / workers)
+            share = max((total - cursor) / workers, least)
             count = math.ceil(min(plan.rows_per_second * CHUNK_SECONDS, plan.capacity, share)) or 1
             start, cursor = cursor, min(cursor + count, total)
             return start, cursor
@@ -88,7 +90,7 @@ def map_rows(
                 report(stop - start)
 
     if total <= plan.rows_per_second * _BRIEF_SECONDS and not progress:
-        work(None, 1, lambda count: None)  # over before a thread could start
+        work(None, 1, lambda count: None)  # over before a thread could wake
     elif total:
         try:
             with bar(total, progress, "problem") as shown:

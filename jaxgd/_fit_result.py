@@ -12,7 +12,7 @@ import scipy.special
 from . import _covariance, _precision
 from ._data import is_number
 from ._linalg import norm
-from ._params import Layout, is_parameter, names
+from ._params import Layout, flat_batch, is_parameter, names
 from ._predictors import Model, as_indices, each, read_predictors
 from ._pytree import PyTree, is_traced, record, split, static
 from ._result import Array, History
@@ -133,14 +133,7 @@ class FitResult:
 
     def _flat(self, tree: PyTree) -> Array:
         xp = np if isinstance(self.cov_root, np.ndarray) else jnp
-        parts = []
-        for leaf, like in zip(jax.tree.leaves(tree), jax.tree.leaves(self.params)):
-            if is_parameter(like):
-                leaf = xp.reshape(
-                    leaf, (*np.shape(self.status), math.prod(like.shape[np.ndim(self.status) :]))
-                )
-                parts += [leaf.real, leaf.imag] if like.dtype.kind == "c" else [leaf]
-        return xp.concatenate(parts, axis=-1)
+        return flat_batch(tree, np.ndim(self.status), xp, like=self.params)
 
     def _table(self) -> tuple[str, list[tuple[str, str, str]]]:
         """A heading, and a row for each parameter."""

@@ -26,14 +26,15 @@ _INLINE = _jaxpr.ELEMENTWISE.union(
     MOVES,
     _jaxpr.CUSTOM_RULES,
     """
-    clz complex cond conj gather imag iota jit optimization_barrier real reduce reduce_window scan while
-    xla_metadata_value
+    clz complex cond conj gather imag iota jit optimization_barrier real reduce reduce_window scan
+    while xla_metadata_value
     """.split(),  # noqa: SIM905
 )
 _REDUCTIONS = frozenset(
     "argmax argmin cumsum reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_sum".split()  # noqa: SIM905
 )
 
+# Older versions compile a reduction with many results, but not for SIMD.
 VECTORISES_REDUCERS = jax.__version_info__ >= (0, 12)
 COMPILER_OPTIONS: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
 
@@ -83,26 +84,6 @@ def _as_kernel(call: Callable[[list[Any]], list[Array]], inputs: list[Any]) -> l
     outputs, witness = kernel(lax.optimization_barrier(inputs))
     witness = set_xla_metadata(witness, xla_cpu_small_call="true", inlineable="false")
     return lax.optimization_barrier((outputs, witness))[0]
-
-
-def computed_once(vectors: list[Array]) -> list[Array]:
-    """The vectors, from one loop that shares their common terms and is fused into no other.
-
-    A reduction is XLA's only loop with many results. Each version vectorises a different form.
-    """
-    zeros = [np.zeros((), a.dtype) for a in vectors]
-    if not VECTORISES_REDUCERS:
-        return lax.reduce_window(vectors, zeros, _add_each, (1,), (1,), "VALID")
-    return sums([lax.pad(a[None], zeros[0], ((0, 1, 0), (0, 0, 0))) for a in vectors])
-
-
-def sums(arrays: list[Array]) -> list[Array]:
-    """The sum of each over its first axis, all in one loop."""
-    return lax.reduce(arrays, [np.zeros((), a.dtype) for a in arrays], _add_each, (0,))
-
-
-def _add_each(a: list[Array], b: list[Array]) -> list[Array]:
-    return list(map(lax.add, a, b))
 
 
 def take(tree: PyTree, index: Any) -> PyTree:

@@ -22,10 +22,11 @@ from ._status import Status
 WIDTH = 16
 # With more state than this, moving it through memory costs what SIMD gains.
 _MOST_SIMD_STATE = 80
+_MOST_SIMD_WORK = 1000
 
 
 class Lanes(NamedTuple):
-    """The stages of a solve over lanes. Each takes the active lanes, a job's leaves and the runs."""
+    """The stages of a solve. Each takes the active lanes, their jobs' leaves and their runs."""
 
     restart: Callable[..., Run]
     tick: Callable[..., Run]
@@ -62,7 +63,8 @@ def choose(
         return pack(_loop.finish(job, job.task(), run))
 
     run = jax.eval_shape(start, one)
-    if sum(a.size for a in jax.tree.leaves(run)) <= _MOST_SIMD_STATE and _simd.is_available():
+    state = sum(a.size for a in jax.tree.leaves(run))
+    if state <= _MOST_SIMD_STATE and job.work <= _MOST_SIMD_WORK and _simd.is_available():
         with contextlib.suppress(UnsuitableError):
             return Lanes(
                 _simd.over_lanes(restart, one, run, np.True_),

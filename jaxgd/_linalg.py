@@ -9,10 +9,9 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
-from ._kernel import put, sums, take
+from ._kernel import put, take
 
 TINY = 8
 SMALL = 32
@@ -76,34 +75,6 @@ def stack(rows: list[Array] | Array) -> Array:
 def each_row(fun: Callable[[Array], Array], rows: Array) -> Array:
     """Map over a few rows in a loop, which keeps each operation small enough for one kernel."""
     return jax.vmap(fun)(rows) if len(rows) > SMALL + 1 else lax.map(fun, rows)
-
-
-def is_tiny(rows: list[Array] | Array) -> bool:
-    return len(rows) ** 2 * len(rows[0]) <= 400
-
-
-def gram(rows: list[Array] | Array) -> Array:
-    """The product of every two rows."""
-    n, m = len(rows), len(rows[0])
-    if is_tiny(rows):
-        rows = jnp.asarray(rows)
-        return dot(rows, rows.T)
-    if not isinstance(rows, list):
-        return each_row(lambda row: dot(rows, row), rows)
-
-    # A sum along a vector is slow. LLVM unrolls one over 8 blocks, and vectorises across them.
-    register = 64 // rows[0].dtype.itemsize
-    width = min(register * max(-(-(m // register) // 8), 1), m)
-    pairs, partial, whole = [(i, j) for i in range(n) for j in range(i + 1)], [], m - m % width
-    for first in range(0, len(pairs), 16):
-        products = [rows[i] * rows[j] for i, j in pairs[first : first + 16]]
-        blocks = sums([a[:whole].reshape(-1, width) for a in products])
-        partial += [
-            b + jnp.pad(a[whole:], (0, width + whole - m)) for a, b in zip(products, blocks)
-        ]
-    totals = dot(jnp.stack(partial), jnp.ones(width, rows[0].dtype))
-    places = [pairs.index((max(i, j), min(i, j))) for i, j in np.ndindex(n, n)]
-    return totals[np.reshape(places, (n, n))]
 
 
 def cholesky(gram: Array, free: Array) -> tuple[Array, Factor]:

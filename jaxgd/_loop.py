@@ -92,7 +92,7 @@ def tick(task: Task, run: Run) -> Run:
 
 
 def _glides(task: Task, step: Step, scales: Scales) -> Array:
-    """Steps shrink towards a minimum. They stay long on a slope that only levels off, as exp(−x)."""
+    """Steps shrink towards a minimum, but stay long on a slope that only levels off."""
     x, value, tiny = step.trial.x, step.trial.value, jnp.finfo(step.delta.dtype).tiny
     size = jnp.minimum(scales.first_value - value, jnp.abs(value) + tiny**0.3)
     gains_nothing = -step.slope < task.eps**0.6 * size

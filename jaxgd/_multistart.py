@@ -18,7 +18,7 @@ from ._limits import require_history_memory
 from ._loop import Solution
 from ._minima import Ends, Merger
 from ._minimize import Minimisation, as_result, build_job
-from ._params import Parameters, flat_on_host, is_parameter
+from ._params import Parameters, flat_batch, is_parameter
 from ._precision import Precision
 from ._pytree import PyTree, is_traced, record, split
 from ._region import raw_bounds, read_region, sobol_points
@@ -53,7 +53,7 @@ class MultistartResult(Result):
         if is_traced(self) or np.ndim(self.status):
             raise TypeError("minima is made on the host for one search, outside jit and vmap")
 
-        flat = functools.partial(flat_on_host, batch_dims=1)
+        flat = functools.partial(flat_batch, batch_dims=1)
         runs, value = self.runs, np.asarray(self.runs.fun)
         best = good = np.flatnonzero(runs.success)
         basin = np.full(len(value), -1)

@@ -8,10 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from . import _jaxpr, _linalg
+from . import _gram, _jaxpr, _linalg
 from ._bounds import Box
 from ._columns import value_and_columns
-from ._kernel import computed_once
 from ._linalg import Factor, dot, each_row, norm, reciprocal
 from ._losses import Loss
 from ._params import Layout
@@ -119,14 +118,8 @@ class Squares(Objective):
         if careful:
             return by_qr(_linalg.stack(rows))
 
-        if n > _linalg.TINY or not isinstance(rows, list):
-            rows = _linalg.stack(rows)
-        elif weight is None and not _linalg.is_tiny(rows):
-            rows = computed_once(rows)
-            raw = rows[n]
-        elif not _linalg.is_tiny(rows):
-            *rows, raw = computed_once([*rows, raw])
-        gram = _linalg.gram(rows)
+        gram, rows, extra = _gram.gram(rows, [] if weight is None else [raw])
+        raw = extra[0] if extra else rows[n]
         grad, value = gram[n, :n], self.loss.value(raw, gram[n, n])
         norms, factor = _linalg.cholesky(gram, free(grad))
         quick = Point(x, value, grad, Linearisation(jnp.sqrt(2 * value), norms, factor))
@@ -152,7 +145,7 @@ def as_real_vector(residuals: Array) -> Array:
 
 def _weighted_rows(
     columns: list[Array] | Array, weight: Array | None, residual: Array, fixed: Array | None
-) -> list[Array] | Array:
+) -> _gram.Rows:
     """The weighted columns of the Jacobian, and then the residuals."""
 
     def weigh(column: Array, index: Any) -> Array:

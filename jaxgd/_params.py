@@ -120,13 +120,15 @@ def with_float_numbers(node: Any, name: str, precision: Precision) -> PyTree:
     return node
 
 
-def flat_on_host(tree: PyTree, batch_dims: int) -> np.ndarray:
-    """The flat vectors of a batch of parameter trees."""
-    parts: list[np.ndarray] = []
-    for leaf in map(np.asarray, split(tree, is_parameter)[0]):
-        rows = leaf.reshape(*leaf.shape[:batch_dims], math.prod(leaf.shape[batch_dims:]))
-        parts += [rows.real, rows.imag] if leaf.dtype.kind == "c" else [rows]
-    return np.concatenate(parts, axis=-1)
+def flat_batch(tree: PyTree, batch_dims: int, xp: Any = np, like: PyTree = None) -> Any:
+    """The flat vectors of a batch of parameter trees, or of trees of masks shaped `like` them."""
+    parts = []
+    for leaf, model in zip(jax.tree.leaves(tree), jax.tree.leaves(tree if like is None else like)):
+        if is_parameter(model):
+            shape = *model.shape[:batch_dims], math.prod(model.shape[batch_dims:])
+            rows = xp.asarray(leaf).reshape(shape)
+            parts += [rows.real, rows.imag] if model.dtype.kind == "c" else [rows]
+    return xp.concatenate(parts, axis=-1)
 
 
 def names(tree: PyTree, root: str = "p") -> tuple[str, ...]:

@@ -31,7 +31,7 @@ _FOLDS = {
 # These are done at once on constants, which is what turns masks and indices into plain choices.
 _ON_CONSTANTS: dict[str, Callable[..., Any]] = {
     name: getattr(operator, name) for name in ("add", "sub", "eq", "ne", "lt", "le", "gt", "ge")
-} | {"convert_element_type": lambda a: a, "not": operator.invert}
+} | {"convert_element_type": lambda a: a, "not": np.invert}
 # For each commutative operation: the operand that changes nothing, and one that decides alone.
 _NEUTRAL_AND_ABSORBING = {"add": (0, None), "mul": (1, 0), "and": (1, 0), "or": (0, 1)}
 
@@ -68,7 +68,7 @@ def entries(arrays: Sequence[np.ndarray]) -> list[Scalar]:
 
 
 class Graph:
-    """`nodes` are those that the `outputs` need, in order. The outputs have None among their users."""
+    """`nodes` are those that the `outputs` need, in order. An output has None among its `users`."""
 
     def __init__(self, closed: ClosedJaxpr) -> None:
         self._nodes: dict[Hashable, Any] = {}

@@ -170,7 +170,8 @@ def _one_loop(
     XLA has no other loop with many results. An input and an output of one dtype share a slot.
     """
     # It refuses to reduce floats of two sizes together.
-    widest = max((a.dtype for a in (*inputs, *outputs) if a.dtype.kind == "f"), default=None)
+    values: list[Any] = [*inputs, *outputs]
+    widest = max((a.dtype for a in values if a.dtype.kind == "f"), default=None)
 
     def slots(values: Sequence[Any]) -> list[tuple[str, int]]:
         dtypes = [str(widest if a.dtype.kind == "f" else a.dtype) for a in values]

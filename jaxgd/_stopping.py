@@ -17,7 +17,7 @@ class Scales(NamedTuple):
     reach: Array
     """The greatest length of any accepted point."""
     idle: Array
-    """How many accepted steps in a row changed the objective by no more than rounding."""
+    """How many accepted steps in a row lowered the objective by no more than rounding."""
     gliding: Array
     """A fading count of the long steps down that gained next to nothing."""
 

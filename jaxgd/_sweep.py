@@ -122,7 +122,7 @@ def sweep_learning_rate(
 def _default_rates(job: Minimisation) -> Array:
     task = job.task()
     here = task.complete(task.objective.evaluate(task.start))
-    rate = first_rate(here, here.grad, task.eps)
+    rate = first_rate(task, here)
     near = task.complete(task.objective.evaluate(task.feasible(here.x - rate / 10 * here.grad)))
     inverse_curvature = length(near.x - here.x) / length(near.grad - here.grad)
     middle = jnp.where(

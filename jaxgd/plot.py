@@ -12,7 +12,7 @@ from ._batch import batch
 from ._data import as_array, as_arrays
 from ._fit_result import FitResult
 from ._multistart import MultistartResult
-from ._params import Layout, flat_on_host, is_parameter, names
+from ._params import Layout, flat_batch, is_parameter, names
 from ._pytree import split
 from ._result import Result
 from ._sweep import VERDICTS, Sweep
@@ -45,7 +45,7 @@ def path(
     >>> ax = jaxgd.plot.path(jaxgd.minimize(f, 0.0, method=jaxgd.GD(0.2), history=True), f)
     """
     values = _history(r).fun[: int(r.nit) + 1]
-    points = flat_on_host(_history(r).x, 1)[: len(values)]
+    points = flat_batch(_history(r).x, 1)[: len(values)]
     n = points.shape[1]
     if n > 2:
         raise ValueError(f"path draws 1 or 2 variables, not {n}: use plot.convergence")
@@ -210,7 +210,7 @@ def maps(
     name = f.names[0] if name is None else name
     if name not in f.names or np.ndim(f.status) not in (1, 2):
         raise ValueError(f"maps needs a batch with 1 or 2 axes, and a name from {list(f.names)}")
-    column = flat_on_host(f.stderr if errors else f.params, np.ndim(f.status))[
+    column = flat_batch(f.stderr if errors else f.params, np.ndim(f.status))[
         ..., f.names.index(name)
     ]
     values, label, ax = (
@@ -237,10 +237,10 @@ def basins(m: MultistartResult, *, ax: Axes | None = None) -> Axes:
     >>> f = lambda x: jnp.sum((x**2 - 1) ** 2)
     >>> ax = jaxgd.plot.basins(jaxgd.multistart(f, 256, bounds=([-2, -2], 2)))
     """
-    starts, minima = flat_on_host(m.starts, 1), m.minima
+    starts, minima = flat_batch(m.starts, 1), m.minima
     if starts.shape[1] > 2:
         raise ValueError(f"basins draws 1 or 2 variables, not {starts.shape[1]}")
-    ends, labels, ax = flat_on_host(minima.x, 1), names(m.x, root="x"), _axes(ax)
+    ends, labels, ax = flat_batch(minima.x, 1), names(m.x, root="x"), _axes(ax)
     if starts.shape[1] == 1:
         starts, ends = np.column_stack([starts, m.runs.fun]), np.column_stack([ends, minima.fun])
         labels = (f"start of {labels[0]}", "objective reached")

@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose
 from problems import rosenbrock
 
 import jaxgd
-from jaxgd import _kernel, _linalg, _scalars, _simd
+from jaxgd import _gram, _kernel, _scalars, _simd
 
 FUNCTIONS = {
     "slices": lambda a: (a[::-1, 1:], a.T.reshape(2, 3), a[1, ::2], jnp.split(a, [1], axis=1), *a),
@@ -63,7 +63,7 @@ def test_simd_lanes_refuse_what_they_cannot_do(fun):
 def test_gram_matches_numpy(n, m, dtype):
     rows = np.random.default_rng(0).normal(size=(n, m)).astype(dtype)
     with jax.enable_x64(dtype == "float64"):
-        gram = jax.jit(lambda rows: _linalg.gram(_kernel.computed_once(list(rows))))(rows)
+        gram = jax.jit(lambda rows: _gram.gram(list(rows), [])[0])(rows)
     assert_allclose(gram, rows @ rows.T, atol=20 * m * np.finfo(dtype).eps)
 
 

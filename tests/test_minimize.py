@@ -167,9 +167,11 @@ def test_many_variables(method):
     assert_allclose(r.x, 1, atol=1e-7)
 
 
-def test_wrong_gradient_stalls():
-    with pytest.warns(ConvergenceWarning, match="Stalled"):
-        jaxgd.minimize(lambda x: jax.lax.stop_gradient(2 * x**2) - x**2, 1.0)
+@pytest.mark.parametrize("method", SEARCHING)
+def test_wrong_gradient_stalls(method):
+    for x0 in np.linspace(0.3, 5, 12):
+        with pytest.warns(ConvergenceWarning, match="Stalled"):
+            jaxgd.minimize(lambda x: jax.lax.stop_gradient(2 * x**2) - x**2, x0, method=method)
 
 
 def test_objective_with_only_a_first_derivative():

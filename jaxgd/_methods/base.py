@@ -64,7 +64,7 @@ class Proposal(NamedTuple):
 class Method:
     name: ClassVar[str]
     default_max_steps: ClassVar[int] = 10_000
-    patience: ClassVar[int] = 3
+    patience: ClassVar[float] = 3
     """After this many idle steps, a run that is close to a minimum ends."""
 
     def workspace(self, n: int, residuals: int) -> float:
@@ -86,7 +86,7 @@ class Method:
         raise NotImplementedError
 
     def is_idle(self, task: Task, step: Step) -> Array:
-        return jnp.abs(step.rise) <= noise(step.before.value, task.eps)
+        return -step.rise <= noise(step.before.value, task.eps)
 
     def propose(self, task: Task, state: Any, outcome: Outcome) -> tuple[Any, Proposal]:
         raise NotImplementedError

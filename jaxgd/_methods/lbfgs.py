@@ -1,5 +1,6 @@
 """Limited-memory BFGS in compact form: two passes over the history per step."""
 
+import math
 import numbers
 from typing import NamedTuple
 
@@ -60,7 +61,7 @@ class LBFGS(LineSearchMethod):
 
     memory: int = static(default=10)
     name = "L-BFGS"
-    patience = 2**30  # it gives up by itself
+    patience = math.inf  # idle steps may still shorten the gradient, so it counts its own
 
     def __post_init__(self) -> None:
         if not isinstance(self.memory, numbers.Integral) or self.memory < 0:
@@ -136,7 +137,7 @@ class LBFGS(LineSearchMethod):
 
         concave = outcome.accepted & ~outcome.first & ~learned
         onward = line_search.begin(direction, state.search, outcome, concave)
-        # Where the curvature is dying away, the model's minimum may be only an inflection, as in x³.
+        # Where the curvature dies away, the model's minimum may be only an inflection, as in x³.
         overshoots = learned & near.settled & ~state.was_settled & (gamma > state.softest)
         onward = onward._replace(alpha=onward.alpha * jnp.where(overshoots, 8, 1))
         back = line_search.backtrack(task, state.search, outcome.step)
@@ -157,7 +158,7 @@ class LBFGS(LineSearchMethod):
 def _remember(
     task: Task, state: State, step: Array, change: Array, grad: Array, learned: Array
 ) -> State:
-    """Drop the oldest pair, put this one there if it was `learned`, and project the new gradient."""
+    """Replace the oldest pair, by nothing unless `learned`, and project the new gradient."""
     m = len(state.pairs.sy)
     slot, history = state.stored % m, state.history
     for row, vector in ((2 * slot, step), (2 * slot + 1, change)):

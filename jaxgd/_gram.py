@@ -1,0 +1,65 @@
+"""JᵀJ, which is most of a fit's work beside the model, in the form that XLA runs fastest."""
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from ._kernel import VECTORISES_REDUCERS
+from ._linalg import TINY, dot, each_row, stack
+
+Rows = list[Array] | Array
+
+# LLVM unrolls a loop over this many blocks and sums, and then vectorises across each block.
+_BLOCKS = 8
+_SUMS = 16
+
+
+def gram(rows: Rows, extra: list[Array]) -> tuple[Array, Rows, list[Array]]:
+    """The product of every two rows.
+
+    It also returns the rows, and the `extra` vectors that share terms with them. Use those copies
+    afterwards, or XLA computes the shared terms again.
+    """
+    n, m = len(rows), len(rows[0])
+    if n * n * m <= 400:
+        matrix = jnp.asarray(rows)
+        return dot(matrix, matrix.T), matrix, extra
+    if n > TINY + 1 or not isinstance(rows, list):
+        matrix = stack(rows)
+        return each_row(lambda row: dot(matrix, row), matrix), matrix, extra
+    vectors = _computed_together(rows + extra)
+    return _in_blocks(vectors[:n]), vectors[:n], vectors[n:]
+
+
+def _computed_together(vectors: list[Array]) -> list[Array]:
+    """A reduction that changes nothing, which XLA compiles as one loop and fuses into no other."""
+    zeros = [np.zeros((), a.dtype) for a in vectors]
+    if VECTORISES_REDUCERS:
+        return _sums([lax.pad(a[None], zeros[0], ((0, 1, 0), (0, 0, 0))) for a in vectors])
+    return lax.reduce_window(vectors, zeros, _add_each, (1,), (1,), "VALID")
+
+
+def _in_blocks(rows: list[Array]) -> Array:
+    """A sum along a vector is slow, so add its blocks first."""
+    n, m, register = len(rows), len(rows[0]), 64 // rows[0].dtype.itemsize
+    width = min(register * max(-(-(m // register) // _BLOCKS), 1), m)
+    whole, pairs = m - m % width, [(i, j) for i in range(n) for j in range(i + 1)]
+    short = []
+    for first in range(0, len(pairs), _SUMS):
+        products = [rows[i] * rows[j] for i, j in pairs[first : first + _SUMS]]
+        for product, total in zip(
+            products, _sums([a[:whole].reshape(-1, width) for a in products])
+        ):
+            short.append(total + jnp.pad(product[whole:], (0, width + whole - m)))
+    totals = dot(jnp.stack(short), jnp.ones(width, rows[0].dtype))
+    places = [pairs.index((max(i, j), min(i, j))) for i, j in np.ndindex(n, n)]
+    return totals[np.reshape(places, (n, n))]
+
+
+def _sums(arrays: list[Array]) -> list[Array]:
+    """The sum of each over its first axis, all in one loop."""
+    return lax.reduce(arrays, [np.zeros((), a.dtype) for a in arrays], _add_each, (0,))
+
+
+def _add_each(a: list[Array], b: list[Array]) -> list[Array]:
+    return list(map(lax.add, a, b))
