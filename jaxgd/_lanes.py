@@ -21,7 +21,7 @@ from ._status import Status
 
 WIDTH = 16
 # With more state than this, moving it through memory costs what SIMD gains.
-_MOST_SIMD_STATE = 80
+_MOST_SIMD_STATE = 70
 _MOST_SIMD_WORK = 1000
 
 

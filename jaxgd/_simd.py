@@ -4,9 +4,8 @@ Under `vmap` XLA compiles a loop for every result, and repeats in each what they
 function's whole arithmetic (see `_scalars`) becomes one loop over the lanes.
 """
 
-import collections
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -93,7 +92,9 @@ class _Vectors:
                 missing.add(scalar)
                 waiting.extend(scalar.operands)
         steps = [node for node in self.graph.nodes if node in missing]
-        for inputs, run, outputs in _runs(steps, self.graph.users):
+        while steps:
+            inputs, run, outputs = _longest_run(steps, self.graph.users)
+            steps = steps[len(run) :]
             fun = functools.partial(_evaluate, inputs, run, outputs)
             results = _one_loop(fun, list(map(self.vector, inputs)), outputs, self.width)
             self.known.update(zip(outputs, results))
@@ -130,23 +131,24 @@ def for_each_lane(mask: Array, body: Callable[[Array, PyTree], PyTree], carry: P
     return lax.while_loop(lambda state: state[0] != 0, step, (bits, carry))[1]
 
 
-def _runs(steps: list[Scalar], users: dict[Any, list[Any]]) -> Iterator[tuple[list[Scalar], ...]]:
-    """Cut the steps into runs that each suit one loop, with their inputs and outputs."""
-    run: list[Scalar] = []
-    inputs: dict[Scalar, None] = {}
-    users_outside: collections.Counter[Scalar] = collections.Counter()
-    for step in steps:
+def _longest_run(
+    steps: list[Scalar], users: dict[Any, list[Any]]
+) -> tuple[list[Scalar], list[Scalar], list[Scalar]]:
+    """As many of the first steps as suit one loop, between their inputs and their outputs."""
+    inputs: list[Scalar] = []
+    users_left: dict[Scalar, int] = {}
+    for count, step in enumerate(steps, 1):
         for operand in step.operands:
-            if operand in users_outside:
-                users_outside[operand] -= 1
-            elif operand.constant is None:
-                inputs[operand] = None
-        run.append(step)
-        users_outside = +users_outside
-        users_outside[step] = len(users[step])
-        if step is steps[-1] or max(len(inputs), len(users_outside)) >= _MOST_VECTORS:
-            yield list(inputs), run, list(users_outside)
-            run, inputs, users_outside = [], {}, collections.Counter()
+            if operand in users_left:
+                users_left[operand] -= 1
+                if not users_left[operand]:
+                    del users_left[operand]
+            elif operand.constant is None and operand not in inputs:
+                inputs.append(operand)
+        users_left[step] = len(users[step])
+        if max(len(inputs), len(users_left)) <= _MOST_VECTORS:
+            longest = count, inputs.copy(), list(users_left)
+    return longest[1], steps[: longest[0]], longest[2]
 
 
 def _evaluate(
