@@ -21,7 +21,7 @@ from ._status import Status
 
 WIDTH = 16
 # With more state than this, moving it through memory costs what SIMD gains.
-_MOST_SIMD_STATE = 70
+_MOST_SIMD_STATE = 71
 _MOST_SIMD_WORK = 1000
 
 
@@ -65,7 +65,8 @@ def choose(
     run = jax.eval_shape(start, one)
     state = sum(a.size for a in jax.tree.leaves(run))
     if state <= _MOST_SIMD_STATE and job.work <= _MOST_SIMD_WORK and _simd.is_available():
-        with contextlib.suppress(UnsuitableError):
+        # The other errors are those of a primitive whose parameters a later JAX has changed.
+        with contextlib.suppress(UnsuitableError, KeyError, TypeError):
             return Lanes(
                 _simd.over_lanes(restart, one, run, np.True_),
                 _simd.over_lanes(tick, one, run),

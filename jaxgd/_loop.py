@@ -53,7 +53,7 @@ def start(task: Task) -> Run:
     history = None
     if entries:
         history = History(*(jnp.zeros((entries, *a.shape), x.dtype) for a in (x, zero, zero)))
-    scales = Scales(zero, zero, count, count)
+    scales = Scales(zero, zero, count, zero, zero)
     return Run(here, x, method.init(task), scales, task.status, count, count, history)
 
 
@@ -68,13 +68,14 @@ def tick(task: Task, run: Run) -> Run:
     accepted = first | (step.finite & method.accepts(task, run.state, step, run.scales))
     now = select(accepted, trial, before)
     idle = jnp.where(method.is_idle(task, step), run.scales.idle + 1, 0)
-    gliding = run.scales.gliding
-    gliding = jnp.where(_glides(task, step, run.scales), gliding + 1, (7 * gliding) >> 3)
+    counts = run.scales.glides, run.scales.glided
+    glides, glided = select(accepted, _count_glides(task, step, run.scales), counts)
     scales = Scales(
         first_value=jnp.where(first, trial.value, run.scales.first_value),
         reach=jnp.maximum(run.scales.reach, length(now.x)),
         idle=jnp.where(accepted, idle, run.scales.idle),
-        gliding=jnp.where(accepted, gliding, run.scales.gliding),
+        glides=glides,
+        glided=glided,
     )
     outcome = Outcome(step, now, first, accepted, scales)
     state, proposal = method.propose(task, run.state, outcome)
@@ -91,34 +92,39 @@ def tick(task: Task, run: Run) -> Run:
     return Run(now, proposal.x, state, scales, status, nit, run.nfev + 1, history)
 
 
-def _glides(task: Task, step: Step, scales: Scales) -> Array:
-    """Steps shrink towards a minimum, but stay long on a slope that only levels off."""
-    x, value, tiny = step.trial.x, step.trial.value, jnp.finfo(step.delta.dtype).tiny
-    size = jnp.minimum(scales.first_value - value, jnp.abs(value) + tiny**0.3)
-    gains_nothing = -step.slope < task.eps**0.6 * size
+def _count_glides(task: Task, step: Step, scales: Scales) -> tuple[Array, Array]:
+    distance, tiny = length(step.delta), jnp.finfo(step.delta.dtype).tiny
     # exp(−x) lasts until x = −log(tiny), and is followed in steps of about 1.
-    is_long = length(step.delta) > 0.15 / -math.log(tiny) * scales.reach
-    glides = gains_nothing & is_long & (step.end_slope <= 0)
-    return glides & jnp.isinf(task.box.room(x, step.delta)) if task.box else glides
+    glides = (distance > 0.15 / -math.log(tiny) * scales.reach) & (step.end_slope <= 0)
+    if task.box:
+        glides &= jnp.isinf(task.box.room(step.trial.x, step.delta))
+    gains_nothing = -step.slope < task.eps**2 * (scales.first_value - step.trial.value)
+    return select(
+        gains_nothing, (scales.glides + glides, scales.glided + glides * distance), (0, 0)
+    )
+
+
+def _levels_off(task: Task, outcome: Outcome) -> Array:
+    """Steps shrink towards a minimum, but stay as long on a slope that fades away, as exp(−x)."""
+    step, scales = outcome.step, outcome.scales
+    has_faded = jnp.abs(step.end_slope) <= jnp.finfo(step.delta.dtype).tiny / task.eps
+    keeps_pace = length(step.delta) * scales.glides >= 0.7 * scales.glided
+    return outcome.accepted & (scales.glides >= 6) & keeps_pace & has_faded
 
 
 def _judge(task: Task, outcome: Outcome, proposal: Proposal, slope: Array, nit: Array) -> Array:
     """The only place that chooses a status."""
     now, trial, scales, tol = outcome.now, outcome.step.trial, outcome.scales, task.settings.tol
     out_of_steps = nit >= task.settings.max_steps
-    levels_off = jnp.bool_(False)
     if tol is None:
         # Long steps may be idle only because a large constant in the objective hides their gain.
         is_short = outcome.accepted & (length(outcome.step.delta) <= task.eps**0.6 * scales.reach)
         is_idle = scales.idle // jnp.where(is_short, 1, 20) >= task.settings.method.patience
         ending = proposal.stuck | out_of_steps | is_idle
         converged = proposal.nearness.settled | (proposal.nearness.close & ending)
-        faint = task.eps**1.8 * jnp.abs(now.value) + jnp.finfo(now.x.dtype).tiny / task.eps
-        has_faded = (-outcome.step.slope <= faint) | (outcome.step.end_slope == 0)
-        is_over = (outcome.accepted & has_faded) | (converged & (scales.idle >= 4))
-        levels_off = (scales.gliding >= 4) & is_over
     else:
         converged = (slope <= tol) & ((tol > 0) | out_of_steps) & proposal.may_be_minimum
+    levels_off = tol is None and _levels_off(task, outcome)
     far = jnp.finfo(now.x.dtype).max ** 0.45 * jnp.maximum(length(task.start), 1)
     blew_up = (trial.value == -jnp.inf) | (~outcome.step.finite & (now.value > scales.first_value))
 

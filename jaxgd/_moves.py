@@ -43,7 +43,7 @@ MOVES: dict[str, Callable[..., list[np.ndarray]]] = {
     "reshape": lambda a, new_sizes, dimensions, **_: [
         np.transpose(a, dimensions or range(a.ndim)).reshape(new_sizes)
     ],
-    "rev": lambda a, dimensions: [np.flip(a, dimensions)],
+    "rev": lambda a, dimensions: [np.asarray(np.flip(a, dimensions))],
     "slice": lambda a, start_indices, limit_indices, strides: [
         a[(*map(slice, start_indices, limit_indices, strides or [1] * a.ndim), ...)]
     ],

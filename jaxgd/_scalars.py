@@ -33,7 +33,8 @@ _ON_CONSTANTS: dict[str, Callable[..., Any]] = {
     name: getattr(operator, name) for name in ("add", "sub", "eq", "ne", "lt", "le", "gt", "ge")
 } | {"convert_element_type": lambda a: a, "not": np.invert}
 # For each commutative operation: the operand that changes nothing, and one that decides alone.
-_NEUTRAL_AND_ABSORBING = {"add": (0, None), "mul": (1, 0), "and": (1, 0), "or": (0, 1)}
+# A factor of 0 does not, because of NaN.
+_NEUTRAL_AND_ABSORBING = {"add": (0, None), "mul": (1, None), "and": (1, 0), "or": (0, 1)}
 
 
 class UnsuitableError(Exception):
@@ -172,7 +173,7 @@ class Graph:
     def _product(self, eqn: JaxprEqn, *arrays: np.ndarray) -> np.ndarray:
         contracted, (batched, _) = eqn.params["dimension_numbers"]
         dtype, *others = {v.aval.dtype for v in (*eqn.invars, *eqn.outvars)}
-        if batched or others:
+        if batched or others or dtype.kind == "b":
             raise UnsuitableError
         a, b = map(_contracted_last, arrays, contracted)
         products = self._map(lax.mul_p, dtype, np.expand_dims(a, tuple(range(-b.ndim, -1))), b)

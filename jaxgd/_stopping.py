@@ -18,8 +18,10 @@ class Scales(NamedTuple):
     """The greatest length of any accepted point."""
     idle: Array
     """How many accepted steps in a row lowered the objective by no more than rounding."""
-    gliding: Array
-    """A fading count of the long steps down that gained next to nothing."""
+    glides: Array
+    """How many long steps down have gained next to nothing, since the last real gain."""
+    glided: Array
+    """Their total length."""
 
 
 class Nearness(NamedTuple):

@@ -26,6 +26,7 @@ FUNCTIONS = {
         (a > 0) | jnp.eye(2, 3, 1, bool),
     ),
     "precisions": lambda a: (a.astype("float32") * 2, a * 3, (a * 10).astype("int32") & 1),
+    "oddities": lambda a: (jnp.flip(a[0, 0]), jax.grad(lambda a: jnp.sqrt(a)[0, 0])(a)),
     "gradient": jax.grad(lambda a: jnp.sum(jax.nn.softplus(a) * jnp.sin(a[:, :1]) ** 3)),
     "branches": lambda a: lax.switch((a[0, 0] * 2).astype(int), [jnp.exp, jnp.sqrt, jnp.abs], a),
     "scan": lambda a: lax.scan(lambda c, row: (c * row + a[0], c), a[1], a, reverse=True),
@@ -51,7 +52,13 @@ def test_simd_lanes_match_vmap(name):
 
 
 @pytest.mark.parametrize(
-    "fun", [jnp.sort, lambda a: a[a[0].astype(int)], lambda a: jnp.outer(a, jnp.ones(5000)).sum()]
+    "fun",
+    [
+        jnp.sort,
+        lambda a: (a > 0) @ (a < 2),
+        lambda a: a[a[0].astype(int)],
+        lambda a: jnp.outer(a, jnp.ones(5000)).sum(),
+    ],
 )
 def test_simd_lanes_refuse_what_they_cannot_do(fun):
     with pytest.raises(_scalars.UnsuitableError):

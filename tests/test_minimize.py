@@ -1,6 +1,7 @@
 """Inputs of the kinds that break other minimisers."""
 
 import _thread
+import itertools
 import warnings
 
 import jax
@@ -87,19 +88,40 @@ def test_no_minimum_is_not_success(fun, method):
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize("method", [None, "lbfgs", "newton"])
 def test_levelling_off_is_not_a_minimum(method, dtype):
-    def solve(margins, constant):
-        def logistic(w, margins, constant):
-            return constant + jnp.sum(jax.nn.softplus(-margins @ w))
+    def logistic(w, margins):
+        return jnp.sum(jax.nn.softplus(-margins @ w))
 
-        args = np.array(margins, float), constant
-        return jaxgd.minimize(logistic, [1, 0.5], args, method=method, dtype=dtype)
+    options = {"method": method, "dtype": dtype}
+    separable = np.array([[1.0, 1], [1, 2], [2, -1], [1, 0]])
+    with pytest.warns(ConvergenceWarning, match="no minimum"):
+        jaxgd.minimize(logistic, [1, 0.5], (separable,), **options)
+    assert jaxgd.minimize(
+        logistic, [1, 0.5], (separable * [[1], [-1], [1], [-1]],), **options
+    ).success
+    with pytest.warns(ConvergenceWarning, match="no minimum"):
+        jaxgd.minimize(lambda x: jnp.exp(-x), 1.0, **options)
 
-    separable, mixed = [[1, 1], [1, 2], [2, -1], [1, 0]], [[1, 1], [-1, 2], [2, -1], [-1, -1]]
-    one_weight_runs_away = [[0, 1], [1, 2], [1, 0], [-1, 0]]
-    for margins, constant in ((separable, 0.0), (separable, 1.0), (one_weight_runs_away, 0.0)):
-        with pytest.warns(ConvergenceWarning, match="no minimum"):
-            solve(margins, constant)
-    assert solve(mixed, 0.0).success
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("method", [None, "lbfgs", "newton"])
+def test_flat_minima_are_minima(method, dtype):
+    def bowl(x, constant, power):
+        return constant + jnp.sum(jnp.abs(x - 1) ** power)
+
+    for args in itertools.product([0.0, 1.0, 100.0], [4.0, 6.0, 10.0]):
+        r = jaxgd.minimize(bowl, [-1.2, 0.3], args, method=method, dtype=dtype)
+        assert r.success
+        assert r.fun == pytest.approx(args[0], abs=1e-5)
+
+
+@pytest.mark.parametrize("method", [None, "lbfgs"])
+def test_first_step_is_not_lost_on_a_plateau(method):
+    def dip(x, width):
+        return x[0] / width * jnp.exp(-x @ x / width**2)
+
+    for width, bound in itertools.product([1.0, 0.01], [10.0, 1e3, 1e100]):
+        r = jaxgd.minimize(dip, np.zeros(2), (width,), bounds=(-bound, bound), method=method)
+        assert_allclose(r.x / width, [-(0.5**0.5), 0], atol=1e-7)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])

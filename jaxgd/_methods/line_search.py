@@ -33,9 +33,12 @@ class Search(NamedTuple):
 
 class LineSearchMethod(Method):
     def accepts(self, task: Task, state: Any, step: Step, scales: Scales) -> Array:
-        # Where rounding hides the change in value, the slopes still show it.
+        # Where rounding hides the change in value, the slopes still show it. But a long step that
+        # should have gained much has only landed at the same height.
+        hidden = noise_over(step.delta, step.before.value, scales, task.eps)
+        is_slight = (-step.slope <= 100 * hidden) | (length(step.delta) <= 1e-3 * scales.reach)
         return jnp.where(
-            jnp.abs(step.rise) <= noise_over(step.delta, step.before.value, scales, task.eps),
+            (jnp.abs(step.rise) <= hidden) & is_slight,
             (step.slope < 0) & (step.end_slope <= -0.8 * step.slope),
             step.rise < 0.1 * jnp.minimum(step.slope, 0),
         )
@@ -44,17 +47,20 @@ class LineSearchMethod(Method):
 def first_rate(task: Task, point: Point) -> Array:
     """The multiple of the gradient to step by when nothing is known of the curvature.
 
-    It aims at a value of 0, within a distance that the bounds suggest, or else the size of x.
+    It aims at a value of 0, no further than the bounds suggest, or else the size of x.
     """
     grad, size = task.free(point, point.grad), length(point.x)
     size, steepness = 0.3 * jnp.where(size > 0, size, len(grad)), length(grad)
+    longest = size
     if task.box:
         walls = jnp.where(grad > 0, task.box.lower, task.box.upper)
         room = length(jnp.where(grad != 0, walls - point.x, 0))
-        size = jnp.where(jnp.isfinite(room) & (room > 0), 3 * room, size)
+        longest = jnp.where(room < 100 * size, jnp.maximum(3 * room, size), size)
     steepness = jnp.where(steepness > 0, steepness, 1)
     to_zero = 2 * jnp.abs(point.value) / dot(grad, grad / steepness)
-    return jnp.where(to_zero > 0, jnp.clip(to_zero, task.eps**0.5 * size, size), size) / steepness
+    return (
+        jnp.where(to_zero > 0, jnp.clip(to_zero, task.eps**0.5 * size, longest), size) / steepness
+    )
 
 
 def begin(direction: Array, last: Search, outcome: Outcome, concave: Array) -> Search:
