@@ -14,7 +14,6 @@ import jaxopt
 import numpy as np
 import optimistix
 import scipy.optimize
-import sif2jax
 from harness import machine, print_table
 
 import jaxgd
@@ -108,6 +107,8 @@ def main():
     parser.add_argument("--no-peers", action="store_true")
     solvers = dict(list(SOLVERS.items())[:1]) if parser.parse_args().no_peers else SOLVERS
     jax.config.update("jax_enable_x64", True)
+    import sif2jax  # only now, since it makes some problems' data as it is imported
+
     warnings.simplefilter("ignore")
     best = json.loads((Path(os.environ["JAXGD_DATA"]) / "cutest-best.json").read_text())
     problems = {
