@@ -44,12 +44,14 @@ def summary(work, comparisons):
     ratios = [c.ratio for c in comparisons if np.isfinite(c.ratio)]
     floors = [c.ours.warm / c.floor for c in comparisons if not np.isnan(c.floor)]
     floor = f"{geometric_mean(floors):.1f}×" if floors else ""
+    is_met = geometric_mean(ratios) >= TARGETS[work] and min(ratios) >= min(TARGETS[work], 1)
     return [
         work,
         f"{TARGETS[work]:.2g}×",
         f"{geometric_mean(ratios):.2f}×",
         f"{min(ratios):.2f}×",
         floor,
+        "yes" if is_met else "no",
     ]
 
 
@@ -92,7 +94,7 @@ def main():
             results[work].append(comparison)
             print(work, *cells(comparison), sep=" | ", file=sys.stderr)
     print(f"{machine()}\n")
-    header = ["Work", "Target", "Geometric mean", "Worst problem", "Time over the floor"]
+    header = ["Work", "Target", "Geometric mean", "Worst problem", "Time over the floor", "Met"]
     print_table(header, [summary(*item) for item in results.items()])
     for work, comparisons in results.items():
         print(f"### {work}\n")
