@@ -99,9 +99,8 @@ def _count_glides(task: Task, step: Step, scales: Scales) -> tuple[Array, Array]
     if task.box:
         glides &= jnp.isinf(task.box.room(step.trial.x, step.delta))
     gains_nothing = -step.slope < task.eps**2 * (scales.first_value - step.trial.value)
-    return select(
-        gains_nothing, (scales.glides + glides, scales.glided + glides * distance), (0, 0)
-    )
+    count, total = scales.glides + glides, scales.glided + glides * distance
+    return jnp.where(gains_nothing, count, 0), jnp.where(gains_nothing, total, 0)
 
 
 def _levels_off(task: Task, outcome: Outcome) -> Array:

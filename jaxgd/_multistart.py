@@ -172,7 +172,7 @@ def _trace_solver(structure: Any, shapes: tuple[Any, ...], x64: bool) -> Traced:
 
 def _stacked(starts: PyTree) -> PyTree:
     if isinstance(starts, list) and starts and not is_data(starts):
-        stack = jnp.stack if is_traced(starts) else np.stack
+        stack: Any = jnp.stack if is_traced(starts) else np.stack
         points = [
             list(p) if isinstance(p, tuple) and all(map(np.isscalar, p)) else p for p in starts
         ]

@@ -155,7 +155,7 @@ def explain_start(
     task = job.task()
     values, columns = cast(Squares, task.objective).jacobian(task.start)
     rows = np.where(task.box.fixed[:, None], 0, columns) if task.box else np.asarray(columns)
-    bad_values, bad_slopes = ~np.isfinite(values), ~np.isfinite(rows).all(axis=0)
+    bad_values, bad_slopes = ~np.isfinite(np.asarray(values)), ~np.isfinite(rows).all(axis=0)
     if bad_values.any() and shape is None:
         return
     for bad, what, remedy in (
