@@ -20,9 +20,9 @@ from ._scalars import UnsuitableError
 from ._status import Status
 
 WIDTH = 16
-# With more state than this, moving it through memory costs what SIMD gains.
+# With more state, or more data in the objective, moving it through memory costs what SIMD gains.
 _MOST_SIMD_STATE = 71
-_MOST_SIMD_WORK = 1000
+_MOST_SIMD_WORK = 400
 
 
 class Lanes(NamedTuple):
