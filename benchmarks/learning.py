@@ -111,7 +111,7 @@ def gradients(n, count):
     for name, solve in solvers.items():
         gradient = jax.jit(jax.grad(outer(solve)))
         timings.append(
-            measure(name, lambda g=gradient: g(0.05), lambda g: abs(g / exact - 1) < 1e-4)
+            measure(name, lambda g=gradient: g(0.05), lambda g: abs(g / exact - 1) < 1e-4, 3)
         )
     return Comparison(f"{count:,} logistic fits of {n} weights", timings[0], best(timings[1:]))
 

@@ -97,7 +97,7 @@ def main():
         "jaxgd, defaults": with_jaxgd,
         "scipy `curve_fit`, defaults": with_scipy,
         "optimistix, 1e-8, 5,000 steps": with_optimistix,
-        "jaxopt, 1e-8, 5,000 steps": with_jaxopt,
+        "jaxopt with QR, 1e-8, 5,000 steps": with_jaxopt,
     }
     print(f"{machine()}\n")
     header = [
