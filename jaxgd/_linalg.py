@@ -62,6 +62,11 @@ def reciprocal(x: Array) -> Array:
     return jnp.where(x != 0, 1 / jnp.where(x != 0, x, 1), 0)
 
 
+def root(x: Array) -> Array:
+    """As `sqrt`. XLA turns a division by that into a call which only AVX-512 can vectorise."""
+    return jnp.abs(jnp.sqrt(x))
+
+
 def stack(rows: list[Array] | Array) -> Array:
     """As `jnp.stack`, whose fused form XLA does not vectorise."""
     if not isinstance(rows, list):

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ._linalg import norm
+from ._linalg import norm, root
 
 # rho(z) for z = (residual / loss_scale)², with scipy's names. Each is z near 0.
 ROBUST: dict[str, Callable[[Array], Array]] = {
@@ -96,7 +96,7 @@ class Poisson(_Weighted):
         # Fisher's weight 1 / expected would make a wall of an empty bin that expects nothing.
         seen = self.counts > 0
         variance = jnp.where(seen, residual, jnp.maximum(residual, 1e-3))
-        weight = 1 / jnp.sqrt(variance)
+        weight = 1 / root(variance)
         return weight, jnp.where(seen, residual - self.counts, variance) * weight
 
 

@@ -15,6 +15,7 @@ from jax import lax
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Primitive
 
 from . import _jaxpr
+from ._linalg import root
 from ._moves import MOVES
 
 # A larger graph takes seconds to compile, and no longer fits the processor's nearest cache.
@@ -35,6 +36,7 @@ _ON_CONSTANTS: dict[str, Callable[..., Any]] = {
 # For each commutative operation: the operand that changes nothing, and one that decides alone.
 # A factor of 0 does not, because of NaN.
 _NEUTRAL_AND_ABSORBING = {"add": (0, None), "mul": (1, None), "and": (1, 0), "or": (0, 1)}
+_ROOTS = {"sqrt": root, "rsqrt": lambda x: 1 / root(x)}
 
 
 class UnsuitableError(Exception):
@@ -115,7 +117,7 @@ class Graph:
             for a, b in (operands, operands[::-1]):
                 if a.constant is not None and a.constant in (neutral, absorbing):
                     return b if a.constant == neutral else a
-        node = Scalar(dtype, operands, functools.partial(primitive.bind, **params))
+        node = Scalar(dtype, operands, _ROOTS.get(name, functools.partial(primitive.bind, **params)))
         return self._add(node, (name, order, *params.values()))
 
     def _map(self, primitive: Primitive, dtype: Any, *arrays: Any, **params: Any) -> np.ndarray:
