@@ -42,18 +42,17 @@ def _computed_together(vectors: list[Array]) -> list[Array]:
 def _in_blocks(rows: list[Array]) -> Array:
     """A sum along a vector is slow, so add its blocks first."""
     n, m, register = len(rows), len(rows[0]), 64 // rows[0].dtype.itemsize
-    width = min(register * max(-(-(m // register) // _BLOCKS), 1), m)
+    least = register * max(-(-(m // register) // _BLOCKS), 1)
+    width = min(m, min(range(least, 2 * least, 8), key=lambda width: m % width + width / 8))
     whole, pairs = m - m % width, [(i, j) for i in range(n) for j in range(i + 1)]
     short = []
     for first in range(0, len(pairs), _SUMS):
         products = [rows[i] * rows[j] for i, j in pairs[first : first + _SUMS]]
-        for product, total in zip(
-            products, _sums([a[:whole].reshape(-1, width) for a in products])
-        ):
-            short.append(total + jnp.pad(product[whole:], (0, width + whole - m)))
+        short += _sums([a[:whole].reshape(-1, width) for a in products])
     totals = dot(jnp.stack(short), jnp.ones(width, rows[0].dtype))
     places = [pairs.index((max(i, j), min(i, j))) for i, j in np.ndindex(n, n)]
-    return totals[np.reshape(places, (n, n))]
+    ends = stack([row[whole:] for row in rows])
+    return totals[np.reshape(places, (n, n))] + jnp.sum(ends[:, None] * ends, axis=2)
 
 
 def _sums(arrays: list[Array]) -> list[Array]:
