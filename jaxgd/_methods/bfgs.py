@@ -5,16 +5,15 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._linalg import dot, length, reciprocal
+from .._linalg import dot, reciprocal
 from .._objective import Point
 from .._pytree import record, select
 from .._stopping import Scales, nearness, noise
 from .._task import Task
 from . import line_search
+from .audit import SEARCHING, Audit, met_a_cliff, probe
 from .base import Outcome, Proposal, Step
 from .line_search import LineSearchMethod, Search
-
-SEARCHING = -1
 
 
 class State(NamedTuple):
@@ -25,8 +24,7 @@ class State(NamedTuple):
     """The vector that Z maps onto the search direction."""
     scaled: Array
     """Whether Z has met any curvature yet."""
-    column: Array
-    """The column of Z that the audit is probing; `SEARCHING` before it, and n after."""
+    audit: Audit
     size: Array
     """The recent magnitude of each variable."""
     pinned: Array | None
@@ -41,8 +39,8 @@ class BFGS(LineSearchMethod):
     H ← (I − ρsyᵀ) H (I − ρysᵀ) + ρssᵀ. Memory and time per step grow as n².
 
     H knows nothing about directions that the run has not moved in. So before it claims a minimum,
-    the method probes the gradient along n conjugate directions. That makes H exact, shows up
-    saddles and flat valleys, and needs no second derivative. The run goes on if it finds either.
+    the method probes the gradient along conjugate directions, usually no more than n. That shows
+    up saddles and flat valleys with no second derivative, and the run goes on if it finds either.
 
     >>> import jaxgd
     >>> r = jaxgd.minimize(lambda x: (x - 2) ** 4 + x**2, 0.0, method=jaxgd.BFGS())
@@ -62,7 +60,7 @@ class BFGS(LineSearchMethod):
             search=Search.empty(x),
             way=jnp.zeros_like(x),
             scaled=jnp.bool_(False),
-            column=jnp.int32(SEARCHING),
+            audit=Audit.empty(x),
             size=jnp.abs(x),
             pinned=task.box and jnp.zeros_like(x),
         )
@@ -78,7 +76,8 @@ class BFGS(LineSearchMethod):
     def propose(self, task: Task, state: State, outcome: Outcome) -> tuple[State, Proposal]:
         now, scales, eps, n = outcome.now, outcome.scales, task.eps, len(task.start)
         probed = _is_probing(state) & ~outcome.accepted
-        root, learned = _update(task, state, outcome, probed)
+        change = dot(outcome.step.trial.grad - outcome.step.before.grad, state.root)
+        root, learned = _update(task, state, outcome, probed, change)
         curvature = outcome.step.curvature
         root, pinned = _respect_bounds(task, root, state.pinned, now, learned)
         size = jnp.where(outcome.accepted, jnp.maximum(jnp.abs(now.x), state.size / 2), state.size)
@@ -91,18 +90,24 @@ class BFGS(LineSearchMethod):
         backtracking = ~outcome.accepted & ~probed
 
         # A probe that finds no upward curvature is repeated further out, while there is room.
-        probe = state.search
-        further = probe._replace(alpha=probe.alpha * 100, rejections=probe.rejections + 1)
-        has_room = probe.alpha < line_search.landing(task, now.x, probe.direction)
-        repeat = probed & outcome.step.finite & (curvature <= 0) & has_room & (probe.rejections < 3)
+        last, column = state.search, state.audit.column
+        further = last._replace(alpha=last.alpha * 100, rejections=last.rejections + 1)
+        has_room = last.alpha < line_search.landing(task, now.x, last.direction)
+        repeat = probed & outcome.step.finite & (curvature <= 0) & has_room & (last.rejections < 3)
 
         # An audit holds for as long as the point stays put.
-        moved = outcome.accepted & (scales.idle == 0) & ~(near.close & (state.column == n))
-        column = jnp.where(moved | (outcome.accepted & _is_probing(state)), SEARCHING, state.column)
+        moved = outcome.accepted & (scales.idle == 0) & ~(near.close & (column == n))
+        column = jnp.where(moved | (outcome.accepted & _is_probing(state)), SEARCHING, column)
         exhausted = (backtracking & failed) | (scales.idle >= jnp.where(column == n, 60, 3))
         advance = (probed & ~repeat) | ((column == SEARCHING) & (near.settled | exhausted))
-        stuck = ((column == n) & exhausted) | (probed & _met_a_cliff(task, state, outcome))
-        column = jnp.where(advance & ~stuck, _next_column(task, now, column), column)
+        stuck = ((column == n) & exhausted) | (probed & met_a_cliff(task, last, outcome))
+        audit = state.audit._replace(column=column)
+
+        def next_stage() -> tuple[Audit, Array]:
+            rest = state.way - last.alpha / curvature * change
+            return audit.advance(task, now, whitened, rest, learned & (last.rejections == 0))
+
+        audit, probe_way = lax.cond(advance & ~stuck, next_stage, lambda: (audit, state.way))
 
         def onward() -> tuple[Search, Array]:
             return line_search.begin(newton, state.search, outcome, concave), -whitened
@@ -110,38 +115,35 @@ class BFGS(LineSearchMethod):
         def back() -> tuple[Search, Array]:
             return line_search.backtrack(task, state.search, outcome.step), state.way
 
-        def audit() -> tuple[Search, Array]:
-            fresh = _probe(task, root, column, outcome, size, near.settled)
+        def examine() -> tuple[Search, Array]:
+            fresh = probe(task, root, probe_way, outcome, size, near.settled)
             return select(repeat, (further, state.way), fresh)
 
-        probing = (column > SEARCHING) & (column < n)
+        probing = (audit.column > SEARCHING) & (audit.column < n)
         branch = jnp.where(probing, 2, backtracking & ~advance)
-        search, way = lax.switch(branch, (onward, back, audit))
-        state = State(root, search, way, state.scaled | learned, column, size, pinned)
-        return state, Proposal(search.point(task, now.x), near.provided(column == n), stuck)
+        search, way = lax.switch(branch, (onward, back, examine))
+        state = State(root, search, way, state.scaled | learned, audit, size, pinned)
+        return state, Proposal(search.point(task, now.x), near.provided(audit.column == n), stuck)
 
 
 def _is_probing(state: State) -> Array:
-    return (state.column > SEARCHING) & (state.column < len(state.way))
+    return (state.audit.column > SEARCHING) & (state.audit.column < len(state.way))
 
 
-def _met_a_cliff(task: Task, state: State, outcome: Outcome) -> Array:
-    """Whether a short probe found a jump, which no curvature can describe."""
-    step, value = outcome.step, outcome.now.value
-    size = jnp.abs(value) + jnp.abs(outcome.scales.first_value - value)
-    is_smooth = step.rise <= 100 * jnp.abs(step.end_slope) + task.eps**0.35 * size
-    return (state.search.rejections == 0) & ~(step.finite & is_smooth)
+def _update(
+    task: Task, state: State, outcome: Outcome, probed: Array, whitened: Array
+) -> tuple[Array, Array]:
+    """The BFGS update, which on Z has rank one, and whether the step could be used for it.
 
-
-def _update(task: Task, state: State, outcome: Outcome, probed: Array) -> tuple[Array, Array]:
-    """The BFGS update, which on Z has rank one, and whether the step could be used for it."""
+    `whitened` is Zᵀ times the change in the gradient.
+    """
     step, now, search = outcome.step, outcome.now, state.search
     usable = step.finite & ~line_search.is_rounding(task, step)
     # A step that the bounds bent no longer lies along Z times `way`.
     usable &= search.alpha <= line_search.landing(task, step.before.x, search.direction)
     # A lengthened probe may run into a far wall, which says nothing of the curvature here.
     usable &= ~probed | (search.rejections == 0) | (step.curvature <= search.alpha**2)
-    convex, whitened = step.curvature > 0, dot(step.trial.grad - step.before.grad, state.root)
+    convex = step.curvature > 0
     fit = jnp.sqrt(step.curvature / dot(whitened, whitened))
     steepens = outcome.accepted & (state.scaled | _is_probing(state)) & (step.end_slope < 0)
     learned = usable & jnp.where(convex, (outcome.accepted | probed) & jnp.isfinite(fit), steepens)
@@ -149,9 +151,10 @@ def _update(task: Task, state: State, outcome: Outcome, probed: Array) -> tuple[
     # BFGS is slow to enlarge an H that is too small, and quick to shrink one that is too large.
     scale = jnp.where(state.scaled, jnp.where(probed, 1, jnp.clip(fit, 1, 10)), 2 * fit)
     per_way = lax.rsqrt(dot(state.way, state.way))
-    update = state.way * (per_way * lax.rsqrt(step.curvature)) - scale / step.curvature * whitened
+    per_bend = lax.rsqrt(jnp.where(convex, step.curvature, -step.end_slope))
+    update = state.way * (per_way * per_bend) - scale * per_bend**2 * whitened
     # Where there is no upward curvature, stretch Z so that the next step is four times as long.
-    stretch = state.way * (per_way * (2 * lax.rsqrt(-step.end_slope) - per_way / search.alpha))
+    stretch = state.way * (per_way * (2 * per_bend - per_way / search.alpha))
     weights = jnp.where(convex, update, stretch)
 
     scale = lax.cond(
@@ -193,34 +196,3 @@ def _respect_bounds(
     )
     pinned = jnp.where(touching, pinned, 0)
     return jnp.where((index == index[:, None]) & touching, task.free(now, pinned), root), pinned
-
-
-def _next_column(task: Task, now: Point, column: Array) -> Array:
-    if task.box is None:
-        return column + 1
-    index = jnp.arange(len(now.x), dtype=column.dtype)
-    skipped = task.box.holds(now.x, now.grad) | (index <= column)
-    return jnp.min(jnp.where(skipped, len(index), index))
-
-
-def _probe(
-    task: Task, root: Array, column: Array, outcome: Outcome, size: Array, settled: Array
-) -> tuple[Search, Array]:
-    """A short step along one column of Z: downhill, unless a bound is in the way."""
-    now, reach = outcome.now, outcome.scales.reach
-    axis = (jnp.arange(len(root)) == column).astype(root.dtype)
-    direction = dot(root, axis)
-    size = jnp.where(size > 0, size, jnp.where(reach > 0, reach, 1))
-    # Long enough to rise above the rounding of x, and of the terms in the gradient. The value
-    # suggests their size, unless it is mostly a constant.
-    terms = jnp.minimum(jnp.abs(now.value), jnp.abs(outcome.scales.first_value - now.value))
-    alpha = jnp.maximum(task.eps**0.5 / length(direction / size), task.eps**0.4 * jnp.sqrt(terms))
-    # It also passes well beyond the model's minimum, which may be only an inflection, as in x³.
-    slope = dot(direction, now.grad)
-    alpha = jnp.maximum(alpha, jnp.where(settled, 8 * jnp.abs(slope), 0))
-    sign = jnp.where(slope > 0, -1, 1).astype(root.dtype)
-    if task.box:
-        ahead, behind = (task.box.room(now.x, side * direction) for side in (sign, -sign))
-        sign = jnp.where((ahead < alpha) & (behind > ahead), -sign, sign)
-        alpha = jnp.minimum(alpha, jnp.maximum(ahead, behind))
-    return Search(sign * direction, alpha, jnp.int32(0)), sign * axis
