@@ -117,7 +117,9 @@ class Graph:
             for a, b in (operands, operands[::-1]):
                 if a.constant is not None and a.constant in (neutral, absorbing):
                     return b if a.constant == neutral else a
-        node = Scalar(dtype, operands, _ROOTS.get(name, functools.partial(primitive.bind, **params)))
+        node = Scalar(
+            dtype, operands, _ROOTS.get(name, functools.partial(primitive.bind, **params))
+        )
         return self._add(node, (name, order, *params.values()))
 
     def _map(self, primitive: Primitive, dtype: Any, *arrays: Any, **params: Any) -> np.ndarray:

@@ -92,3 +92,19 @@ def test_tiny_fits_from_a_poor_start_match_scipy():
         truth = scipy.optimize.curve_fit(lambda t, a, k: a * np.exp(-k * t), t, row, [row[0], 1])
         assert_allclose(params, truth[0], rtol=1e-6)
         assert_allclose(cov, truth[1], rtol=1e-4)
+
+
+@pytest.mark.skipif(not _kernel.VECTORISES_REDUCERS, reason="this JAX does not use SIMD lanes")
+@pytest.mark.parametrize(
+    "solve",
+    [
+        lambda x0: jaxgd.minimize(rosenbrock, x0),
+        lambda x0: jaxgd.minimize(rosenbrock, x0, bounds=(-2, 2)),
+        lambda x0: jaxgd.fit(lambda p, t: p[0] * t ** p[1], jnp.arange(1.0, 9), jnp.ones(8), x0),
+    ],
+)
+def test_tiny_problems_get_simd_lanes(solve, monkeypatch):
+    built, over_lanes = [], _simd.over_lanes
+    monkeypatch.setattr(_simd, "over_lanes", lambda *a: built.append(over_lanes(*a)) or built[-1])
+    jax.jit(jax.vmap(solve)).lower(jnp.ones((32, 2)))
+    assert len(built) == 3

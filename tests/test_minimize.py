@@ -149,11 +149,47 @@ def test_backs_off_from_nan(method):
     assert_allclose(r.x, root.x, atol=1e-5)
 
 
-@pytest.mark.parametrize(("method", "n"), [(None, 2), ("newton", 2), ("newton", 300)])
+@pytest.mark.parametrize(
+    ("method", "n"), [(None, 2), (None, 40), (None, 300), ("newton", 2), ("newton", 300)]
+)
 def test_leaves_a_saddle(method, n):
     r = jaxgd.minimize(lambda x: x[1:] @ x[1:] + (x[0] ** 2 - 1) ** 2, np.zeros(n), method=method)
     assert r.success
     assert r.fun < 1e-12
+
+
+@pytest.mark.parametrize("dtype", ["float64", "float32"])
+@pytest.mark.parametrize("size", [2, 6, 60])
+def test_factorises_a_matrix_from_zeros(size, dtype):
+    target = np.random.default_rng(0).normal(size=(size, size)).astype(dtype)
+    start = [np.zeros((size, 1), dtype)] * 2
+    r = jaxgd.minimize(lambda p: jnp.sum((p[0] @ p[1].T - target) ** 2), start)
+    assert r.success
+    assert_allclose(r.fun, np.sum(np.linalg.svd(target)[1][1:] ** 2), rtol=1e-4)
+
+
+def test_finds_one_weak_saddle_or_valley_among_many_steep_directions():
+    rng, n = np.random.default_rng(0), 30
+    rotations = np.linalg.qr(rng.normal(size=(20, n, n)))[0]
+    starts = rng.uniform(-1, 1, (20, n)) * (np.arange(n) > 0)
+
+    def soft_coordinate(rotation, start, weights):
+        def fun(x):
+            z = rotation @ x
+            steep = np.geomspace(1, 30, n - 1) @ (z[1:] - 1) ** 2
+            return steep + weights[0] * (z[0] ** 2 - 1) ** 2 + weights[1] * (z[0] - 1) ** 2
+
+        return rotation[0] @ jaxgd.minimize(fun, start @ rotation).x
+
+    for weights in np.diag([1e-3, 1e-7]):
+        ends = jaxgd.batch(soft_coordinate, (0, 0, None))(rotations, starts, weights)
+        assert_allclose(np.abs(ends), 1, atol=1e-4)
+
+
+def test_checking_a_minimum_takes_few_evaluations_beside_its_variables():
+    r = jaxgd.minimize(lambda x: jnp.sum(jnp.cosh(x - 1)), np.linspace(0, 2, 100))
+    assert r.success
+    assert r.nfev < 40
 
 
 @pytest.mark.parametrize("method", SEARCHING)

@@ -1,14 +1,16 @@
-"""The gradient probes with which BFGS checks a minimum. Z is the root of its inverse Hessian.
+"""The gradient probes with which the quasi-Newton methods check a minimum.
 
-A probe along each column of Z makes the model exact. With many variables a survey comes first:
-conjugate gradients on the true Hessian, for a random vector. They cannot remove that vector's part
-along a flat or downward direction, so if they remove nearly all of it, there is no such direction.
+BFGS probes along each column of Z, the root of its inverse Hessian, which makes its model exact.
+With many variables a survey comes first: conjugate gradients on the true Hessian, for a random
+vector. They cannot remove that vector's part along a flat or downward direction, so if they remove
+nearly all of it, there is no such direction.
+
+L-BFGS cannot afford either, and only stirs the variables that its gradient has never moved.
 """
 
 from typing import NamedTuple
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from .._linalg import TINY, dot, length, reciprocal
@@ -20,6 +22,7 @@ from .line_search import Search
 SEARCHING = -1
 # About the chance that a random vector hides a given direction from the survey.
 _RISK = 1e-3
+_MOST_STIRS = 10
 
 
 class Survey(NamedTuple):
@@ -56,7 +59,8 @@ class Audit(NamedTuple):
         unseen = jnp.where(begins, 1, unseen * share)
         was_surveying = ~begins & (probes_left > 0)
         passed = was_surveying & is_sound & (unseen < _RISK / n**0.5)
-        goes_on = jnp.where(begins, _can_survey(task, now), was_surveying & is_sound) & (share > 0)
+        gets_on = was_surveying & is_sound & (unseen < 3)
+        goes_on = jnp.where(begins, _can_survey(task, now), gets_on) & (share > 0)
         probes_left = goes_on * jnp.where(begins, n, probes_left - 1)
 
         column = _next_column(task, now, jnp.where(was_surveying, SEARCHING, self.column))
@@ -67,9 +71,18 @@ class Audit(NamedTuple):
 
 def _first_vector(task: Task, now: Point, whitened: Array) -> Array:
     """Half of it points to the model's minimum, so that the probe passes that."""
-    random = np.random.default_rng(0).normal(size=len(whitened))
-    random = (random / np.linalg.norm(random)).astype(whitened.dtype)
-    return task.free(now, random - whitened * reciprocal(jnp.sqrt(dot(whitened, whitened))))
+    return task.free(now, _unit(scattered(whitened)) - _unit(whitened))
+
+
+def scattered(like: Array) -> Array:
+    """Numbers between −1 and 1 with no pattern that a problem is likely to share."""
+    index = jnp.arange(1, len(like) + 1, dtype=jnp.int32)
+    return (index * index * 1640531527).astype(like.dtype) / 2.0**31  # by overflow
+
+
+def _unit(vector: Array) -> Array:
+    vector *= reciprocal(length(vector))
+    return vector * reciprocal(jnp.sqrt(dot(vector, vector)))
 
 
 def _can_survey(task: Task, now: Point) -> Array | bool:
@@ -118,3 +131,20 @@ def met_a_cliff(task: Task, search: Search, outcome: Outcome) -> Array:
     size = jnp.abs(value) + jnp.abs(outcome.scales.first_value - value)
     is_smooth = step.rise <= 100 * jnp.abs(step.end_slope) + task.eps**0.35 * size
     return (search.rejections == 0) & ~(step.finite & is_smooth)
+
+
+def stir(task: Task, outcome: Outcome, count: Array) -> tuple[Search, Array]:
+    """A step in the variables that a symmetry may hold on a saddle, and whether to try it.
+
+    The `count` earlier ones found nothing lower, so it turns from where the last met resistance.
+    """
+    now, step, reach = outcome.now, outcome.step, outcome.scales.reach
+    dormant = (now.x == task.start) & (now.grad == 0)
+    if task.box:
+        dormant &= ~task.box.fixed
+    resistance = jnp.where(dormant, step.trial.grad, 0)
+    way = jnp.where(count > 0, _unit(step.delta) - _unit(resistance) / 2, scattered(now.x))
+    way = jnp.where(dormant, way, 0)
+    alpha = task.eps**0.25 * jnp.where(reach > 0, reach, len(way)) / length(way)
+    is_worth_it = (count < _MOST_STIRS) & (length(jnp.where(count > 0, resistance, way)) > 0)
+    return Search(way, alpha, jnp.int32(0)), is_worth_it & jnp.isfinite(alpha)

@@ -11,7 +11,7 @@ from .._pytree import record, select
 from .._stopping import Scales, nearness, noise
 from .._task import Task
 from . import line_search
-from .audit import SEARCHING, Audit, met_a_cliff, probe
+from .audit import SEARCHING, Audit, met_a_cliff, probe, scattered
 from .base import Outcome, Proposal, Step
 from .line_search import LineSearchMethod, Search
 
@@ -158,13 +158,19 @@ def _update(
     stretch = state.way * (per_way * (2 * per_bend - per_way / search.alpha))
     weights = jnp.where(convex, update, stretch)
 
-    scale = lax.cond(
-        outcome.first,
-        lambda: jnp.sqrt(line_search.first_rate(task, now)),
-        lambda: jnp.where(learned & convex, scale, 1),
-    )
-    correction = jnp.outer(jnp.where(learned, step.delta, 0), jnp.where(learned, weights, 0))
-    return scale * state.root + correction, learned
+    def first() -> tuple[Array, Array, Array]:
+        # A reflection leaves H as it is, but turns the audit's probes off the axes that the
+        # gradient ignores. Along those, a saddle such as that of xy has no curvature.
+        scale = jnp.sqrt(line_search.first_rate(task, now))
+        mirror = jnp.where(now.grad == 0, scattered(now.x), 0)
+        return scale, mirror, mirror * (-2 * scale * reciprocal(dot(mirror, mirror)))
+
+    def later() -> tuple[Array, Array, Array]:
+        left, right = (jnp.where(learned, a, 0) for a in (step.delta, weights))
+        return jnp.where(learned & convex, scale, 1), left, right
+
+    factor, left, right = lax.cond(outcome.first, first, later)
+    return factor * state.root + jnp.outer(left, right), learned
 
 
 def _respect_bounds(

@@ -13,6 +13,7 @@ from .._pytree import record, select, static
 from .._stopping import Nearness, confirmed, nearness
 from .._task import Task
 from . import line_search
+from .audit import stir
 from .base import Outcome, Proposal
 from .line_search import LineSearchMethod, Search
 
@@ -43,6 +44,8 @@ class State(NamedTuple):
     flattest: Array
     """The shortest gradient so far."""
     since_flattest: Array
+    stirs: Array
+    """How many steps off a supposed minimum have been tried."""
 
 
 @record
@@ -85,6 +88,7 @@ class LBFGS(LineSearchMethod):
             was_settled=jnp.bool_(False),
             flattest=one * jnp.inf,
             since_flattest=jnp.int32(0),
+            stirs=jnp.int32(0),
         )
 
     def propose(self, task: Task, state: State, outcome: Outcome) -> tuple[State, Proposal]:
@@ -94,13 +98,14 @@ class LBFGS(LineSearchMethod):
             lambda: jnp.bool_(False),
             lambda: line_search.has_failed(task, state.search, outcome.step),
         )
-        restart = outcome.first | (failed & (state.stored > 0))
+        fresh = outcome.first | (outcome.accepted & (state.stirs > 0))
+        restart = fresh | (failed & (state.stored > 0))
 
         grad = task.free(now, now.grad)
         steepness = length(grad)
         unit = jnp.where(restart, reciprocal(steepness), state.unit)
         rate = lax.cond(
-            outcome.first,
+            fresh,
             lambda: line_search.first_rate(task, now),
             lambda: state.gamma * state.unit,
         )
@@ -135,14 +140,23 @@ class LBFGS(LineSearchMethod):
         fruitless = jnp.minimum(scales.idle, since_flattest)
         stuck = (failed & ~restart) | (fruitless >= jnp.where(close, 5, 50))
 
-        concave = outcome.accepted & ~outcome.first & ~learned
+        concave = outcome.accepted & ~fresh & ~learned
         onward = line_search.begin(direction, state.search, outcome, concave)
         # Where the curvature dies away, the model's minimum may be only an inflection, as in x³.
         overshoots = learned & near.settled & ~state.was_settled & (gamma > state.softest)
         onward = onward._replace(alpha=onward.alpha * jnp.where(overshoots, 8, 1))
         back = line_search.backtrack(task, state.search, outcome.step)
         search = select(outcome.accepted | restart, onward, back)
+
+        stirs = jnp.where(outcome.accepted, 0, state.stirs)
+        settled |= is_flat | (stuck & close) | (stirs > 0)
+        if task.settings.tol is None:
+            search, stirring = lax.cond(
+                settled, lambda: stir(task, outcome, stirs), lambda: (search, False)
+            )
+            stirs, settled, stuck = stirs + stirring, settled & ~stirring, stuck & ~stirring
         state = state._replace(
+            stirs=stirs,
             stored=count,
             softest=softest,
             unit=unit,
@@ -151,7 +165,7 @@ class LBFGS(LineSearchMethod):
             flattest=flattest,
             since_flattest=since_flattest,
         )
-        near = Nearness(settled | is_flat, close | is_flat)
+        near = Nearness(settled, close | is_flat)
         return state, Proposal(search.point(task, now.x), near, stuck)
 
 
