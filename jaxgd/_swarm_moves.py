@@ -46,7 +46,8 @@ def fly(task: Task, key: Array, steps: Array, count: int, entries: int) -> tuple
         offset = (i.astype(jnp.uint32) * jnp.uint32(2654435761)) % (len(table) - needed)
         draws = lax.dynamic_slice_in_dim(table, offset, needed, allow_negative_indices=False)
         trial = _move(flight.swarm, draws.reshape(-1, count))
-        values = jax.vmap(task.objective.value)(place(trial.points))
+        # Without the barrier, XLA evaluates the objective again for each use of its value.
+        values = lax.optimization_barrier(jax.vmap(task.objective.value)(place(trial.points)))
         trial = trial._replace(values=jnp.where(jnp.isfinite(values), values, jnp.inf))
         better = trial.values <= flight.swarm.values
         swarm = Swarm(*(jnp.where(better, new.T, old.T).T for new, old in zip(trial, flight.swarm)))
