@@ -198,9 +198,8 @@ def fit(
         )
 
     with precision.scope():
-        solution = _settings.run(job, progress, callback, present)
-        result = present(solution)
-        _settings.explain_start(job, solution, "model", job.data.y.shape)
+        result = present(_settings.run(job, progress, callback, present))
+        _settings.explain_start(job, result, "model", job.data.y.shape)
     _settings.warn_if_failed(result, max_steps)
     return result
 
@@ -260,8 +259,7 @@ def _require_enough_points(job: Fitting) -> None:
     layout, limits = job.settings.layout, job.settings.limits
     if is_traced((job.data, limits)):
         return
-    data = jax.tree.map(np.asarray, job.data)
-    points = np.sum(~data.missing(np)) * (2 if np.iscomplexobj(data.y) else 1)
+    points = np.count_nonzero(~job.data.missing(np)) * (2 if job.data.y.dtype.kind == "c" else 1)
     free = layout.size if limits is None else limits.count_free(layout)
     if points < free or not points:
         raise ValueError(f"y has too few points: {points} usable for {free} free parameters")

@@ -175,10 +175,10 @@ def _solve_function(
         return as_result(precision.deliver(solution), start.join, job.settings.method.name)
 
     with precision.scope():
-        solution = _settings.run(job, progress, callback, present)
+        result = present(_settings.run(job, progress, callback, present))
         if loss:
-            _settings.explain_start(job, solution, "residual")
-        return present(solution)
+            _settings.explain_start(job, result, "residual")
+        return result
 
 
 def build_job(

@@ -46,21 +46,21 @@ class Observations:
     def is_correlated(self) -> bool:
         return self.sigma is not None and self.sigma.ndim > self.y.ndim
 
-    def _deviation(self) -> Any:
-        return self.sigma.diagonal() if self.is_correlated else self.sigma
+    def _deviation(self, xp: Any) -> Any:
+        return xp.diagonal(xp.asarray(self.sigma)) if self.is_correlated else xp.asarray(self.sigma)
 
     def missing(self, xp: Any = jnp) -> Any:
         gaps = xp.isnan(self.y) | self.x_missing
-        return gaps if self.sigma is None else gaps | xp.isnan(self._deviation())
+        return gaps if self.sigma is None else gaps | xp.isnan(self._deviation(xp))
 
     def faults(self, xp: Any = jnp) -> dict[str, Any]:
         """For each kind of fault, the entries that have it. A missing entry has none."""
         faults = {"y is infinite": xp.isinf(self.y), "x is infinite": self.x_infinite}
         if self.sigma is not None:
-            faults["sigma is zero or less"] = self._deviation() <= 0
-            faults["sigma is infinite"] = xp.isinf(self._deviation())
+            faults["sigma is zero or less"] = self._deviation(xp) <= 0
+            faults["sigma is infinite"] = xp.isinf(self._deviation(xp))
         if self.is_counts:
-            faults["y is a negative count"] = self.y < 0
+            faults["y is a negative count"] = xp.asarray(self.y) < 0
         present = ~self.missing(xp)
         return {fault: entries & present for fault, entries in faults.items()}
 
@@ -68,16 +68,15 @@ class Observations:
         """Raise for the first fault, unless the data are traced: then it becomes a status."""
         if is_traced(self):
             return
-        host = jax.tree.map(np.asarray, self)
-        for fault, entries in host.faults(np).items():
+        for fault, entries in self.faults(np).items():
             if entries.any():
                 row = ", ".join(map(str, np.argwhere(np.atleast_1d(entries))[0]))
                 raise ValueError(
                     f"{fault} in row {row}. Correct it, or set y to NaN there to leave it out."
                 )
         if self.is_correlated:
-            present = ~host.missing(np)
-            block = host.sigma[present][:, present]
+            present = ~self.missing(np)
+            block = np.asarray(self.sigma)[present][:, present]
             if not (np.allclose(block, block.T, 1e-5, 0) and np.all(np.linalg.eigvalsh(block) > 0)):
                 raise ValueError("sigma is a matrix, but not a symmetric, positive definite one")
 

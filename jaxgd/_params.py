@@ -29,9 +29,7 @@ class Layout:
 
     @property
     def dtype(self) -> np.dtype:
-        return np.dtype(
-            "f8" if any(d.name in ("float64", "complex128") for d in self.dtypes) else "f4"
-        )
+        return np.dtype("f8" if any(d.char in "dD" for d in self.dtypes) else "f4")
 
     @property
     def sizes(self) -> list[int]:

@@ -10,6 +10,7 @@ import numpy as np
 
 PyTree = Any
 T = TypeVar("T")
+_ARRAYS = np.ndarray | np.generic | jax.Array | jax.ShapeDtypeStruct
 
 
 def static(**options: Any) -> Any:
@@ -26,7 +27,8 @@ def record(cls: type[T]) -> type[T]:
     fixed = [field.name for field in dataclasses.fields(frozen) if field.metadata]
 
     def flatten(self: T) -> tuple[list[Any], tuple[Any, ...]]:
-        return [getattr(self, name) for name in data], tuple(getattr(self, name) for name in fixed)
+        values = vars(self).__getitem__
+        return [*map(values, data)], (*map(values, fixed),)
 
     def flatten_with_keys(self: T) -> tuple[Any, tuple[Any, ...]]:
         children, structure = flatten(self)
@@ -42,7 +44,7 @@ def record(cls: type[T]) -> type[T]:
 
 
 def is_array(leaf: Any) -> bool:
-    return isinstance(leaf, jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct)
+    return isinstance(leaf, _ARRAYS)
 
 
 def is_traced(tree: PyTree) -> bool:

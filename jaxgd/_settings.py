@@ -140,17 +140,13 @@ def _head(entries: Any, count: int) -> Any:
 
 
 def explain_start(
-    job: Job, solution: Solution, name: str, shape: tuple[int, ...] | None = None
+    job: Job, result: Any, name: str, shape: tuple[int, ...] | None = None
 ) -> None:
     """Raise if a least-squares job could not start, and name the row at fault.
 
     For a fit, `shape` is that of the data, and a value that is not finite is an error too.
     """
-    if (
-        is_traced(solution.status)
-        or int(solution.status) != Status.NON_FINITE
-        or solution.nfev != 1
-    ):
+    if is_traced(result.status) or int(result.status) != Status.NON_FINITE or result.nfev != 1:
         return
     task = job.task()
     values, columns = cast(Squares, task.objective).jacobian(task.start)
