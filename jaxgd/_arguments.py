@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from ._data import as_arrays, refuse_gaps
-from ._precision import Precision
+from ._precision import Precision, refuse_wrapping
 from ._pytree import PyTree, is_array, split
 
 
@@ -17,6 +17,7 @@ def read_args(args: Any, precision: Precision) -> tuple[list[Any], Callable[...,
     args = args if isinstance(args, tuple) else (args,)
     refuse_gaps(args, "args")
     leaves, join = split(as_arrays(args, "args"), lambda a: is_array(a) or isinstance(a, float))
+    refuse_wrapping(leaves, "args")
     cast = precision.cast if precision.uniform else lambda a: a
     return [
         cast(a) if is_array(a) and jnp.issubdtype(a.dtype, jnp.inexact) else a for a in leaves

@@ -58,6 +58,7 @@ def batch(
             def one(rows: list[Array]) -> PyTree:
                 return fn(*fill(shared, rows))
 
+            _precision.refuse_wrapping(arrays, "an argument")
             shapes = [row_shape(a, 1, precision) for a in arrays]
             return reuse(lambda: trace(one, shapes), fn, shared, shapes), None
 

@@ -14,7 +14,10 @@ class Errors(NamedTuple):
     stderr: Array
     """A flat vector."""
     root: Array
-    """L, with LLᵀ the covariance of all that is determined. It keeps digits that LLᵀ would lose."""
+    """L, with LLᵀ the covariance of all that is determined. It keeps digits that LLᵀ would lose.
+
+    A fit's parameter that others can make up for has a row of zeros, and its column says how.
+    """
 
 
 def from_jacobian(model: Linearisation, free: Array, sigma: Array, eps: float) -> Errors:
@@ -23,11 +26,23 @@ def from_jacobian(model: Linearisation, free: Array, sigma: Array, eps: float) -
     eye = jnp.eye(len(free), dtype=r.dtype)
     dropped = free & (jnp.sum(jnp.abs(inverse), axis=0) == 0)
     # Column k of R⁻¹R says which of the kept columns add up to column k.
-    mixture = jnp.abs(dot(inverse, r) - eye)
-    undetermined = jnp.sum(jnp.where(dropped, mixture, 0), axis=1) > eps**0.5
-    scale = sigma * reciprocal(model.norms)
-    stderr = jnp.where(undetermined, jnp.inf, scale * norm(inverse))
-    return Errors(stderr, scale[:, None] * inverse)
+    mixture = jnp.where(dropped, eye - dot(inverse, r), 0)
+    undetermined = jnp.sum(jnp.abs(mixture), axis=1) > eps**0.5
+    per_norm = reciprocal(model.norms)
+    stderr = jnp.where(undetermined, jnp.inf, sigma * per_norm * norm(inverse))
+    amends = jnp.where((undetermined & ~dropped)[:, None], mixture * model.norms, 0)
+    return Errors(stderr, per_norm[:, None] * (sigma * inverse + amends))
+
+
+def propagate(errors: Errors, gradients: Array) -> Array:
+    """The errors of functions with these gradients, along the last axis, by a fit's parameters."""
+    stderr, root = errors
+    dropped = jnp.isinf(stderr) & jnp.all(root == 0, axis=1)
+    directions = root + jnp.diag(dropped).astype(root.dtype)
+    changes = jnp.abs(jnp.matmul(gradients, directions, precision="highest"))
+    rounding = jnp.finfo(root.dtype).eps ** 0.5 * jnp.abs(gradients) @ jnp.abs(directions)
+    is_free = jnp.any(dropped & (changes > rounding), axis=-1)
+    return jnp.where(is_free, jnp.inf, norm(jnp.where(dropped, 0, changes)))
 
 
 def from_hessian(hessian: Array, eps: float) -> Errors:

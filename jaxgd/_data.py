@@ -1,5 +1,6 @@
 """Arrays from data as people hold it: lists, pandas objects and masked arrays."""
 
+import datetime
 import numbers
 from collections.abc import Hashable, Iterable
 from typing import Any
@@ -48,11 +49,19 @@ class Table:
 
 
 def is_pandas(value: Any) -> bool:
-    return type(value).__module__.startswith("pandas") and hasattr(value, "to_numpy")
+    return type(value).__module__.startswith("pandas") and hasattr(value, "ndim")
 
 
 def is_number(value: Any) -> bool:
     return isinstance(value, numbers.Number) and not isinstance(value, bool)
+
+
+def _is_gap(item: Any) -> bool:
+    return item is None or type(item).__name__ == "NAType"
+
+
+def _is_time(item: Any) -> bool:
+    return isinstance(item, datetime.date | datetime.timedelta) or type(item).__name__ == "Period"
 
 
 def is_numeric_list(value: Any) -> bool:
@@ -60,7 +69,7 @@ def is_numeric_list(value: Any) -> bool:
 
     def is_entry(item: Any) -> bool:
         is_scalar = isinstance(item, numbers.Number) or (is_array(item) and not item.shape)
-        return is_scalar or item is None or is_numeric_list(item)
+        return is_scalar or _is_gap(item) or _is_time(item) or is_numeric_list(item)
 
     if type(value) is not list or not all(map(is_entry, value)):
         return False
@@ -86,11 +95,11 @@ def as_array(value: Any, name: str) -> Any:
         return value.astype(np.result_type(value.dtype, 1.0)).filled(np.nan)
     try:
         array = np.asarray(value)
-        if array.dtype == object:
-            array = array.astype(float)
+        if array.dtype == object and not any(map(_is_time, array.flat)):
+            array = np.where(np.vectorize(_is_gap, [bool])(array), np.nan, array).astype(float)
     except (TypeError, ValueError) as error:
         raise TypeError(f"{name} is not a rectangular array of numbers: {error}") from None
-    if array.dtype.kind in "mM":
+    if array.dtype.kind in "mMO":
         raise TypeError(
             f"{name} holds dates or durations, whose unit is ambiguous. Convert them to numbers, "
             "as in (t - t[0]) / np.timedelta64(1, 's')."
@@ -103,7 +112,7 @@ def as_array(value: Any, name: str) -> Any:
 
 
 def _from_pandas(value: Any) -> np.ndarray:
-    if np.any(value.isna()) and not any(d.kind in "mM" for d in _dtypes(value)):
+    if np.any(value.isna()) and not any(d.kind in "mMO" for d in _dtypes(value)):
         return value.astype("Float64").to_numpy(float, na_value=np.nan)
     return value.to_numpy()
 
@@ -115,16 +124,19 @@ def _dtypes(value: Any) -> list[Any]:
 def _tables(tree: PyTree) -> PyTree:
     def convert(value: Any) -> Any:
         if is_pandas(value) and value.ndim == 2:
-            return Table(
-                {key: value[key] for key, dtype in value.dtypes.items() if _is_numeric(dtype)}
-            )
-        return value
+            # A column of numbers that was built with pd.NA in it holds objects.
+            columns = {k: c.convert_dtypes() if c.dtype == object else c for k, c in value.items()}
+        elif isinstance(value, np.ndarray) and value.dtype.names:
+            columns = {name: value[name] for name in value.dtype.names}
+        else:
+            return value
+        return Table({key: column for key, column in columns.items() if _is_numeric(column.dtype)})
 
     return jax.tree.map(convert, tree, is_leaf=is_data)
 
 
 def as_arrays(tree: PyTree, name: str) -> PyTree:
-    """Convert the data in a tree. A DataFrame becomes a `Table`; other leaves are left alone."""
+    """Convert the data in a tree. A DataFrame or a record array becomes a `Table`."""
     return jax.tree.map(
         lambda a: as_array(a, name) if is_data(a) else a, _tables(tree), is_leaf=is_data
     )

@@ -167,11 +167,10 @@ def _epoch(trainer: Trainer, state: State) -> tuple[State, Record]:
         if best:
             now = Best(answer, model_state, held_out.astype(best.loss.dtype), epoch)
             best = select(now.loss < best.loss, now, best)
-            status = jnp.where(
-                finite & (epoch - best.epoch >= trainer.patience),
-                jnp.int32(Status.CONVERGED),
-                status,
-            )
+            is_over = finite & (epoch - best.epoch >= trainer.patience)
+            status = jnp.where(is_over, jnp.int32(Status.CONVERGED), status)
+            is_useless = jnp.isnan(now.loss) | (is_over & (best.epoch == 0))
+            status = jnp.where(is_useless, jnp.int32(Status.NON_FINITE), status)
     return State(leaves, model_state, optimizer, state.key, epoch, status, best), Record(
         loss, held_out, aux
     )

@@ -23,7 +23,7 @@ from ._objective import Point, Squares, Traits
 from ._observations import Observations, clean_predictor, shaped_like_y
 from ._params import Parameters
 from ._precision import Precision
-from ._predictors import Model, as_indices, read_predictors, with_fewest_indices
+from ._predictors import Model, call_with_indices, read_predictors, with_fewest_indices
 from ._pytree import PyTree, is_array, is_traced, record, static
 from ._settings import Options
 from ._snapshot import reuse
@@ -199,7 +199,7 @@ def fit(
 
     with precision.scope():
         result = present(_settings.run(job, progress, callback, present))
-        _settings.explain_start(job, result, "model", job.data.y.shape)
+        _settings.explain_start(job, result, "model", job.data.y.shape, bool(predictor.indices))
     _settings.warn_if_failed(result, max_steps)
     return result
 
@@ -222,7 +222,9 @@ def build_job(
 
     def trace_model(indices: tuple[bool, ...]) -> Traced:
         def call(leaves: list[Array], x: list[Array]) -> Array:
-            return shaped_like_y(model(start.join(leaves), join_x(as_indices(x, indices))), data.y)
+            return call_with_indices(
+                lambda x: shaped_like_y(model(start.join(leaves), join_x(x)), data.y), x, indices
+            )
 
         return trace(call, start.leaves, raw)
 
@@ -232,7 +234,8 @@ def build_job(
         traced, indices = reuse(lambda: with_fewest_indices(trace_model, integers), *reads)
 
     cleaned, gaps, infinities = [], np.zeros(data.y.shape, bool), np.zeros(data.y.shape, bool)
-    for leaf, is_read in zip(raw, traced.program.read[-len(raw) :]):
+    read = traced.program.read[-len(raw) :]
+    for leaf, is_read in zip(raw, read):
         if is_read and leaf.dtype != bool:
             leaf, missing, infinite = clean_predictor(leaf, data.y.shape)
             gaps, infinities = gaps | missing, infinities | infinite
@@ -252,7 +255,7 @@ def build_job(
     if isinstance(settings.method, LevenbergMarquardt) and settings.tol is None:
         method = LevenbergMarquardt(takes_last_step=not settings.history)
         job = dataclasses.replace(job, settings=dataclasses.replace(settings, method=method))
-    return job, (start, Model(model, indices))
+    return job, (start, Model.of(model, join_x(raw), read, indices))
 
 
 def _require_enough_points(job: Fitting) -> None:
@@ -285,7 +288,8 @@ def _guess(
     def trace_guess(indices: tuple[bool, ...]) -> Traced:
         def call(x: list[Array], data: Observations) -> PyTree:
             y = jnp.where(data.missing(), jnp.nan, data.y)
-            return Parameters(guess(join_x(as_indices(x, indices)), y), "p0", precision).tree
+            start = guess(join_x([a.astype(int) if i else a for a, i in zip(x, indices)]), y)
+            return Parameters(start, "p0", precision).tree
 
         return trace(call, x, data)
 

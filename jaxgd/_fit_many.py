@@ -58,7 +58,9 @@ def fit_many(
     [1. 2. 3.] 3 converged
     """
     batch_dims = _settings.whole_number(batch_dims, "batch_dims", least=1)
-    refuse_misaligned(y=y, sigma=sigma if np.ndim(sigma) == 2 else None)
+    by_row = {"sigma": sigma, "x": x, "p0": p0, "bounds": bounds, "fixed": fixed}
+    by_row = {name: _marked(tree) for name, tree in by_row.items()}
+    refuse_misaligned(y=y, **by_row | ({"sigma": sigma} if np.ndim(sigma) == 2 else {}))
     y = _lazy_array(y.value if isinstance(y, each) else y, "y")
     if y.ndim <= batch_dims:
         raise ValueError(
@@ -90,6 +92,7 @@ def fit_many(
             extras.append((start.join, predictor, job.settings.method.name, options.known_noise))
             return solve(job)._replace(grad=[], at_bound=None, fixed=None)
 
+        _precision.refuse_wrapping([a for name, a in arrays if name == "x"], "x")
         shapes = [
             row_shape(
                 a, batch_dims, precision, name not in ("x", "fixed") or np.ma.isMaskedArray(a)
@@ -117,6 +120,11 @@ def fit_many(
     result = as_fit_result(solution, join, predictor._replace(fun=model), *rest)
     _settings.warn_if_failed(result, max_steps)
     return result
+
+
+def _marked(tree: PyTree) -> tuple[each, ...]:
+    nodes = jax.tree.leaves(tree, lambda node: isinstance(node, each) or is_data(node))
+    return tuple(node for node in nodes if isinstance(node, each))
 
 
 def _lazy_array(value: Any, name: str) -> Any:

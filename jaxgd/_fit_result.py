@@ -10,10 +10,10 @@ import numpy as np
 import scipy.special
 
 from . import _covariance, _precision
+from ._covariance import Errors
 from ._data import is_number
-from ._linalg import norm
 from ._params import Layout, flat_batch, is_parameter, names
-from ._predictors import Model, as_indices, each, read_predictors
+from ._predictors import Model, call_with_indices, each, paths, read_predictors
 from ._pytree import PyTree, is_traced, record, split, static
 from ._result import Array, History
 from ._status import describe
@@ -32,7 +32,7 @@ class FitResult:
         chi2: Twice the minimised objective: χ², its robust form, or the Poisson deviance.
         dof: The number of usable data points less the number of free parameters.
         at_bound: Booleans shaped like `params`.
-        cov_root: L with LLᵀ = `cov`, leaving out what is undetermined.
+        cov_root: L with LLᵀ = `cov` among the parameters that are determined.
         success, status, nit, nfev, history, oscillation, method: As in `Result`.
     """
 
@@ -79,7 +79,8 @@ class FitResult:
 
         It is predict(x) ± q·√(gᵀ cov g), where g is the gradient by the parameters, and q is a
         quantile of Student's t, or of the normal distribution where the noise is known.
-        Parameters on a bound count as fixed.
+        It is infinite where the data do not determine the curve. Parameters on a bound count as
+        fixed.
         """
         if not 0 < level < 1:
             raise ValueError(f"level must lie between 0 and 1, not {level!r}")
@@ -109,26 +110,27 @@ class FitResult:
         precision = _precision.choose(leaves, x)
         with precision.scope():
             arrays, _, join_x = read_predictors(float(x) if is_number(x) else x, precision)
-            is_alike = len(arrays) == len(self.model.indices)
-            arrays = as_indices(arrays, self.model.indices if is_alike else [False] * len(arrays))
+            indices = [path in self.model.indices for path in paths(join_x(arrays))]
 
-            def one(leaves: list[jax.Array], root: jax.Array, arrays: list[jax.Array]) -> Any:
+            def one(leaves: list[jax.Array], errors: Errors, arrays: list[jax.Array]) -> Any:
                 layout = Layout.of(leaves)
 
                 def curve(vector: jax.Array) -> jax.Array:
                     params = join(layout.unflatten(vector))
-                    return jnp.asarray(self.model.fun(params, join_x(arrays)))
+                    return call_with_indices(
+                        lambda x: jnp.asarray(self.model.fun(params, join_x(x))), arrays, indices
+                    )
 
                 vector = layout.flatten(leaves)
                 if not spread:
                     return curve(vector), None
-                changes = jax.jacfwd(lambda u: curve(vector + root @ u))(jnp.zeros_like(vector))
-                return curve(vector), norm(jnp.abs(changes))
+                return curve(vector), _covariance.propagate(errors, jax.jacfwd(curve)(vector))
 
             mapped: Any = one
             for _ in range(np.ndim(self.status)):
                 mapped = jax.vmap(mapped, (0, 0, x_axis))
-            inputs = jax.tree.map(jnp.asarray, (leaves, self.cov_root, arrays))
+            errors = Errors(self._flat(self.stderr), self.cov_root)
+            inputs = jax.tree.map(jnp.asarray, (leaves, errors, arrays))
             return precision.deliver(mapped(*inputs))
 
     def _flat(self, tree: PyTree) -> Array:

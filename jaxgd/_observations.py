@@ -134,6 +134,13 @@ def clean_predictor(x: Any, shape: tuple[int, ...]) -> tuple[Any, Any, Any]:
                 f"x has NaN in an array of shape {leaf.shape}, which has no rows of y's {shape}"
             )
         return x, none, none
+    if leaf.ndim < len(shape) and leaf.shape == shape[: leaf.ndim] == shape[-leaf.ndim :]:
+        if xp is np and np.isnan(leaf).any():
+            raise ValueError(
+                f"x has NaN in an array of shape {leaf.shape}, which could run along the first or "
+                f"the last axes of y's {shape}. Give it as many axes as y."
+            )
+        return x, none, ~xp.isfinite(leaf).all()
     others = tuple(axis for axis in range(leaf.ndim) if axis not in axes)
     finite = xp.isfinite(leaf)
     filler = xp.max(xp.where(finite, leaf.real, -np.inf), axis=axes, keepdims=True)

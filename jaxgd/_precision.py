@@ -97,6 +97,18 @@ def _needs_float64(array: Any) -> bool:
     return not jnp.issubdtype(array.dtype, jnp.inexact) or jnp.finfo(array.dtype).bits >= 64
 
 
+def refuse_wrapping(leaves: list[Any], name: str) -> None:
+    """Outside 64-bit mode, JAX keeps only the low 32 bits of an integer."""
+    for a in () if jax.enable_x64.value else leaves:
+        if isinstance(a, np.ndarray | np.generic) and a.dtype.kind in "iu" and a.itemsize == 8:
+            limits = np.iinfo(f"{a.dtype.kind}4")
+            if a.size and not limits.min <= a.min() <= a.max() <= limits.max:
+                raise ValueError(
+                    f"{name} holds integers that need 64 bits, but this runs in 32. "
+                    "Convert them to floats, or pass dtype='float64'."
+                )
+
+
 def prepare(
     build: Callable[[Precision], tuple[PyTree, T]], main: PyTree, other: PyTree, dtype: Any
 ) -> tuple[Precision, PyTree, T]:

@@ -1,12 +1,17 @@
 """A model's `x`. Integers become floats, which cannot wrap, unless the model indexes with them."""
 
+import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
+import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
+from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from ._data import as_arrays, holds_integers
+from ._jaxpr import is_inexact
 from ._precision import Precision
 from ._pytree import PyTree, is_array, record, split
 
@@ -14,10 +19,19 @@ T = TypeVar("T")
 
 
 class Model(NamedTuple):
-    """A model, and which leaves of its `x` it needs as integers."""
+    """A model, with the paths of the leaves of `x` that it reads, and that it needs as integers."""
 
     fun: Callable[..., Any]
-    indices: tuple[bool, ...]
+    reads: tuple[Any, ...]
+    indices: tuple[Any, ...]
+
+    @classmethod
+    def of(cls, fun: Any, x: PyTree, reads: Sequence[bool], indices: Sequence[bool]) -> "Model":
+        return cls(fun, *(tuple(itertools.compress(paths(x), mask)) for mask in (reads, indices)))
+
+
+def paths(x: PyTree) -> list[Any]:
+    return [path for path, leaf in jax.tree.leaves_with_path(x) if is_array(leaf)]
 
 
 @record
@@ -44,10 +58,36 @@ def read_predictors(
     return floats, integers, join
 
 
-def as_indices(leaves: Sequence[Array], indices: Sequence[bool]) -> list[Array]:
-    return [
-        jnp.asarray(leaf).astype(int) if index else leaf for leaf, index in zip(leaves, indices)
+def call_with_indices(
+    fun: Callable[[list[Array]], T], leaves: Sequence[Array], indices: Sequence[bool]
+) -> T:
+    """`fun(leaves)`, with the marked ones as integers. One that is out of range picks out NaN."""
+    if not any(indices):
+        return fun(list(leaves))
+    leaves = [
+        jnp.nan_to_num(leaf, nan=2**30).astype(int) if index else leaf
+        for leaf, index in zip(leaves, indices)
     ]
+    closed, shapes = jax.make_jaxpr(fun, return_shape=True)(leaves)
+    outputs = jax.core.eval_jaxpr(_unclamped(closed).jaxpr, closed.consts, *leaves)
+    return jax.tree.structure(shapes).unflatten(outputs)
+
+
+def _unclamped(closed: ClosedJaxpr) -> ClosedJaxpr:
+    """By default JAX gives the last entry for any index beyond it."""
+    modes = lax.GatherScatterMode
+
+    def rewrite(eqn: JaxprEqn) -> JaxprEqn:
+        params = eqn.params
+        if eqn.primitive.name == "jit":
+            params = params | {"jaxpr": _unclamped(params["jaxpr"])}
+        is_clamped = eqn.primitive.name == "gather" and params["mode"] == modes.PROMISE_IN_BOUNDS
+        if is_clamped and is_inexact(eqn.outvars[0].aval):
+            params = params | {"mode": modes.FILL_OR_DROP, "fill_value": math.nan}
+        return eqn.replace(params=params)
+
+    jaxpr = closed.jaxpr.replace(eqns=list(map(rewrite, closed.jaxpr.eqns)))
+    return ClosedJaxpr(jaxpr, closed.consts)
 
 
 def with_fewest_indices(

@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from ._pytree import is_traced
+
 
 class Status(enum.IntEnum):
     """How a run ended. Results hold these as integer arrays, which compare equal to the members.
@@ -38,7 +40,8 @@ _MESSAGES = {
     Status.STALLED: (
         "Stalled: no step lowers the objective, yet this point cannot be shown to be a minimum. "
         "Try a better start, float64 or a looser tol, and check that the objective is smooth "
-        "and depends on every parameter here."
+        "and depends on every parameter here. If it is undefined just beyond, as a Poisson fit is "
+        "where the model falls below 0, add bounds."
     ),
     Status.MAX_STEPS: "Used up max_steps.",
     Status.DIVERGED: (
@@ -70,7 +73,7 @@ def describe(status: Any, oscillation: Any = np.nan) -> str:
     message = _MESSAGES[Status(int(status))]
     if status != Status.MAX_STEPS:
         return message
-    if np.isnan(oscillation):
+    if is_traced(oscillation) or np.isnan(oscillation):
         return f"{message} Raise it, or continue from this result."
     if oscillation > OSCILLATING:
         return f"{message} The steps oscillate: lower the learning rate or let it decay."

@@ -7,8 +7,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from ._kernel import put, take
+from ._linalg import largest
 from ._task import Task
 
+_ONE_PLACE = 1e-5  # of the box
 _HABITS = 9  # random numbers that a particle needs in each step, beside one for each variable
 
 
@@ -56,15 +58,17 @@ def fly(task: Task, key: Array, steps: Array, count: int, entries: int) -> tuple
         margin = task.eps**0.5 * jnp.abs(value)
         best = jnp.where(value < flight.best_value, point, flight.best)
         best_value = jnp.minimum(value, flight.best_value)
+        # Near a minimum of 0 every gain is large beside the value, though the point stays put.
+        gains = (flight.best_value - value > margin) & (largest(point - flight.best) > _ONE_PLACE)
         # A swarm that has gathered in one place has nothing more to find, so it starts again.
         gathered = (jnp.max(swarm.values) - value <= margin) | (
-            jnp.max(jnp.abs(swarm.points - point)) < 1e-5
+            largest(swarm.points - point) < _ONE_PLACE
         )
         return Flight(
             swarm._replace(values=jnp.where(gathered, jnp.inf, swarm.values)),
             best,
             best_value,
-            jnp.where(flight.best_value - value > margin, i, flight.last_gain),
+            jnp.where(gains, i, flight.last_gain),
             flight.history and put(flight.history, (place(best), best_value), i),
         )
 

@@ -103,7 +103,10 @@ def sweep_learning_rate(
             tried = _default_rates(job(1.0)) if given is None else given
             runs = jax.vmap(lambda rate: solve(job(rate)))(tried)
             by_value = jnp.argmin(jnp.where(jnp.isfinite(runs.fun), runs.fun, jnp.inf))
-            by_steps = jnp.argmin(jnp.where(runs.success, runs.nit, steps + 1))
+            # Runs that are only near enough when the steps run out all tie.
+            nit = jnp.where(runs.success, runs.nit, steps + 1)
+            slope = runs.history.grad_norm[:, -1]  # type: ignore[union-attr]
+            by_steps = jnp.argmin(jnp.where(nit == jnp.min(nit), slope, jnp.inf))
             return tried[jnp.where(jnp.any(runs.success), by_steps, by_value)], tried, runs
 
         given = None if rates is None else as_array(rates, "rates").astype(start.layout.dtype)

@@ -36,8 +36,9 @@ _MESSAGES = {
     Status.CONVERGED: "Stopped early: the validation loss no longer improves.",
     Status.MAX_STEPS: "Ran every epoch.",
     Status.NON_FINITE: (
-        "The loss became NaN or infinite, and these are the last parameters at which it was not. "
-        "Lower the learning rate or clip the gradients, and check the data."
+        "The loss or the validation loss became NaN or infinite, and these are the last (or best) "
+        "parameters at which the loss was not. Lower the learning rate or clip the gradients, and "
+        "check the data."
     ),
     Status.STOPPED: "Stopped by Ctrl-C. Pass this result as resume= to go on.",
 }
@@ -261,6 +262,7 @@ def _read_rows(data: PyTree, name: str, precision: Precision) -> PyTree:
     refuse_gaps(data, name)
     refuse_misaligned(**{name: data})
     leaves, join = split(as_arrays(data, name))
+    _precision.refuse_wrapping(leaves, name)
     lengths = {a.shape[0] if a.ndim else 0 for a in leaves}
     if len(lengths) != 1 or 0 in lengths:
         raise ValueError(

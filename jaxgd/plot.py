@@ -13,6 +13,7 @@ from ._data import as_array, as_arrays
 from ._fit_result import FitResult
 from ._multistart import MultistartResult
 from ._params import Layout, flat_batch, is_parameter, names
+from ._predictors import paths
 from ._pytree import split
 from ._result import Result
 from ._sweep import VERDICTS, Sweep
@@ -105,12 +106,10 @@ def convergence(
     training = all(isinstance(r, TrainResult) for r in results)
     lowest = 0 if training else min(np.nanmin(curve) for curve in curves)
     ax, handles, texts = _axes(ax), [], []
-    for i, (r, curve) in enumerate(zip(results, curves)):
-        label = (
-            labels[i]
-            if labels
-            else getattr(r, "method", f"run {i + 1}" if results[1:] else "training")
-        )
+    if not labels:
+        kinds = [getattr(r, "method", "training") for r in results]
+        labels = [f"{k} ({i + 1})" if kinds.count(k) > 1 else k for i, k in enumerate(kinds)]
+    for i, (r, curve, label) in enumerate(zip(results, curves, labels)):
         lines = [
             (curve if training else np.where(curve > lowest, curve - lowest, np.nan), "-", label)
         ]
@@ -135,6 +134,9 @@ def convergence(
     drawn = np.concatenate([line.get_ydata() for line in handles])
     if np.any(drawn > 0) and not np.any(drawn <= 0):
         ax.set_yscale("log")
+        ceiling = 1e3 * max(curve[0] - lowest for curve in curves if len(curve))
+        if np.nanmax(drawn) > ceiling > 0:  # a run that diverged would flatten the others
+            ax.set_ylim(np.nanmin(drawn) / 10, ceiling)
     ax.xaxis.get_major_locator().set_params(integer=True)  # type: ignore[call-arg]
     return _finish(
         ax,
@@ -152,23 +154,20 @@ def fit(
     >>> x, y = [0, 1, 2, 3], [0.1, 0.9, 2.2, 2.9]
     >>> ax = jaxgd.plot.fit(jaxgd.fit(lambda p, x: p[0] + p[1] * x, x, y, [0, 0]), x, y)
     """
-    labels = [str(getattr(data, "name", None) or default) for data, default in ((x, "x"), (y, "y"))]
-    leaves, join = split(as_arrays(x, "x"))
-    measured = np.asarray(as_array(y, "y")).ravel()
-    if (
-        np.ndim(f.status)
-        or len(leaves) != 1
-        or leaves[0].size != measured.size
-        or measured.dtype.kind == "c"
-    ):
+    tree = as_arrays(x, "x")
+    (leaves, join), measured = split(tree), np.asarray(as_array(y, "y")).ravel()
+    read = [i for i, path in enumerate(paths(tree)) if path in f.model.reads or not leaves[1:]]
+    is_curve = len(read) == 1 and leaves[read[0]].size == measured.size
+    if np.ndim(f.status) or not is_curve or measured.dtype.kind == "c":
         raise ValueError("plot.fit draws one fit of real y against one predictor x of its length")
-    at = np.asarray(leaves[0], float)
+    at, key = np.asarray(leaves[read[0]], float), paths(tree)[read[0]]
+    labels = jax.tree_util.keystr(key, simple=True) or _name(x, "x"), _name(y, "y")
     grid = np.linspace(np.nanmin(at), np.nanmax(at), 400)
-    dense = join([grid.reshape([-1 if size > 1 else 1 for size in at.shape])])
+    if np.any(at > 0):  # for a logarithmic axis
+        grid = np.union1d(grid, np.geomspace(at[at > 0].min(), grid[-1], 400))
+    dense = join([grid.reshape([-1 if size > 1 else 1 for size in at.shape])] * len(leaves))
     bars = (
-        None
-        if sigma is None
-        else np.broadcast_to(np.ravel(as_array(sigma, "sigma")), measured.shape)
+        None if sigma is None else _error_bars(np.asarray(as_array(sigma, "sigma")), len(measured))
     )
 
     ax = _axes(ax)
@@ -241,13 +240,16 @@ def basins(m: MultistartResult, *, ax: Axes | None = None) -> Axes:
     if starts.shape[1] > 2:
         raise ValueError(f"basins draws 1 or 2 variables, not {starts.shape[1]}")
     ends, labels, ax = flat_batch(minima.x, 1), names(m.x, root="x"), _axes(ax)
+    extent = np.ptp(starts, axis=0)
+    shown = np.where(np.abs(ends) < 1e-4 * extent, 0, ends)[:7]
     if starts.shape[1] == 1:
         starts, ends = np.column_stack([starts, m.runs.fun]), np.column_stack([ends, minima.fun])
         labels = (f"start of {labels[0]}", "objective reached")
-    size = float(np.clip(30_000 / len(starts), 2, 25))
+    size = float(np.clip(20_000 / len(starts), 2, 25))
     colours = [c for c in _COLOURS if c != "#000000"]
     groups = [
-        (minima.basin == i, colours[i], f"{value:.4g}") for i, value in enumerate(minima.fun[:7])
+        (minima.basin == i, colours[i], ", ".join(f"{entry:.3g}" for entry in end))
+        for i, end in enumerate(shown)
     ]
     groups += [(minima.basin >= 7, "#CCCCCC", "higher"), (minima.basin < 0, "#555555", "none")]
     for members, colour, label in groups:
@@ -265,15 +267,15 @@ def basins(m: MultistartResult, *, ax: Axes | None = None) -> Axes:
         ends[:, 0],
         ends[:, 1],
         marker="*",
-        s=90,
+        s=220,
         color="black",
         edgecolors="white",
-        linewidths=0.6,
+        linewidths=1,
         zorder=3,
     )
     _finish(ax, *labels)
     ax.legend(
-        title="minimum",
+        title="minima, best first",
         loc="upper left",
         bbox_to_anchor=(1, 1),
         frameon=False,
@@ -305,6 +307,16 @@ def learning_rates(s: Sweep, *, ax: Axes | None = None) -> Axes:
             )
     ax.axvline(float(s.best), color=_GREY, linestyle="--", linewidth=1, label=f"best: {s.best:.3g}")
     return _finish(ax, "learning rate", "final gradient / first gradient")
+
+
+def _name(data: Any, default: str) -> str:
+    return default if np.ndim(data) != 1 or getattr(data, "name", None) is None else str(data.name)
+
+
+def _error_bars(sigma: np.ndarray, count: int) -> np.ndarray:
+    sigma = np.where(sigma > 0, sigma, np.nan)
+    is_covariance = sigma.shape == (count, count) and count > 1
+    return np.sqrt(sigma.diagonal()) if is_covariance else np.broadcast_to(sigma.ravel(), count)
 
 
 def _history(r: Any) -> Any:

@@ -161,3 +161,11 @@ def test_least_squares_uses_the_full_hessian():
 
     x = solution(1.0)
     assert_allclose(jax.grad(solution)(1.0), 2 * x / (6 * x**2 - 1))
+
+
+def test_eager_gradient_of_a_run_that_crawls_warns_and_is_nan():
+    def end(a):
+        return jaxgd.minimize(lambda z: a * z**2, 1.0, method=jaxgd.GD(1e-9)).x
+
+    with pytest.warns(jaxgd.ConvergenceWarning):
+        assert np.isnan(jax.grad(end)(1.0))

@@ -20,6 +20,19 @@ def bowl(x):
 
 
 CASES = [
+    (
+        "args holds integers",
+        lambda: minimize(lambda x, t: bowl(x - t), np.ones(1, "f4"), np.array([2**40])),
+    ),
+    ("data holds integers", lambda: jaxgd.train(jnp.dot, np.ones(1, "f4"), np.array([2**40]))),
+    ("an argument holds integers", lambda: jaxgd.batch(jnp.sin, dtype="f4")(np.array([2**40]))),
+    ("first or the last", lambda: fit(jnp.outer, [np.nan, 1], np.ones((2, 2)), [1, 1])),
+    ("x holds dates", lambda: fit(line, list(pd.date_range("2020", periods=5)), X, [1, 1])),
+    ("x holds dates", lambda: fit(line, pd.date_range("2020", periods=5, tz="UTC"), X, [1, 1])),
+    (
+        "y and x have the same index labels",
+        lambda: fit_many(jnp.multiply, each(SERIES[::-1]), pd.DataFrame(np.eye(5)), 1.0),
+    ),
     ("fun must return a scalar", lambda: minimize(lambda x: x**2, [1, 2])),
     ("has_aux", lambda: minimize(lambda x: (x, x), 1.0)),
     ("fun passes.*jax.numpy", lambda: minimize(lambda x: np.sum(np.sin(x)), [1, 2])),

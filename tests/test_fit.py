@@ -272,3 +272,54 @@ def test_report_rounds_to_the_error_and_keeps_names_as_text():
     assert repr(f).endswith("± 0.010")
     assert "&lt;b&gt;" in f._repr_html_()
     assert "<b>" not in f._repr_html_()
+
+
+CURVES = pd.DataFrame({"unused": 0.5, "t": np.tile([1.0, 2, 3, 4], 2), "c": np.repeat([0, 1], 4)})
+SLOPED = CURVES.t * np.repeat([2, 5], 4)
+
+
+def slopes(p, x):
+    return p[x["c"]] * x["t"]
+
+
+@pytest.mark.parametrize("model", [slopes, jax.jit(slopes)])
+def test_index_past_the_end_is_refused(model):
+    with pytest.raises(ValueError, match=r"row 4.*An index in x"):
+        fit(model, CURVES.assign(c=CURVES.c + 1), SLOPED, [1, 1])
+    labels = np.stack([CURVES.c, CURVES.c + 1])
+    f = jaxgd.fit_many(model, {"t": CURVES.t, "c": jaxgd.each(labels)}, [SLOPED] * 2, [1, 1])
+    assert f.success.tolist() == [True, False]
+
+
+def test_predict_finds_indices_by_name():
+    f = fit(slopes, CURVES, SLOPED, [1, 1])
+    new = pd.DataFrame({"c": pd.array([1, 0, pd.NA, 2]), "t": 3.0})
+    assert_allclose(f.predict(new), [15, 6, np.nan, np.nan])
+
+
+def test_band_is_infinite_only_where_the_curve_is_undetermined():
+    x = np.arange(8.0)
+    y = 2 * x + np.cos(5 * x)
+    t = scipy.stats.t.ppf(0.975, 6) * np.sqrt((y @ y - (x @ y) ** 2 / (x @ x)) / 6 / (x @ x))
+    plain = np.outer(x @ y / (x @ x) + np.array([-t, t]), [1, 20])
+    f = fit(lambda p, x: (p[0] + 1e5 * p[1]) * x, x, y, [1, 0])
+    assert_allclose(f.band([1.0, 20.0]), plain)
+    for model in (
+        lambda p, x: p[0] * x + p[1] * (x > 10),
+        lambda p, x: p[0] * x + p[1] * jnp.minimum(x, 10),
+    ):
+        lower, upper = fit(model, x, y, [1, 1]).band([1.0, 20.0])
+        assert_allclose([lower, upper], [[plain[0][0], -np.inf], [plain[1][0], np.inf]])
+
+
+def test_gaps_written_as_pandas_na():
+    x, y = [pd.NA, *X[1:]], [*Y[:-1], pd.NA]
+    clean = fit(peak, X[1:-1], Y[1:-1], START)
+    assert_same_fit(fit(peak, x, y, START), clean)
+    frame = pd.DataFrame({"x": x, "y": y})
+    assert_same_fit(fit(lambda p, t: peak(p, t.x), frame, frame.y, START), clean)
+
+
+def test_record_array_as_predictors():
+    table = np.rec.fromarrays([X, ["a"] * len(X)], names="x,note")
+    assert_same_fit(fit(lambda p, t: peak(p, t["x"]), table, Y, START), fit(peak, X, Y, START))

@@ -74,3 +74,23 @@ def test_basins_show_every_start(ax):
     )
     sizes = [len(points.get_offsets()) for points in ax.collections]
     assert (sum(sizes[:-1]), sizes[-1]) == (64, 4)
+
+
+def test_fit_finds_its_column_and_suits_a_log_axis(ax):
+    frame = pd.DataFrame({"name": 1.0, "dose": np.logspace(-3, 3, 13)})
+    y = frame.dose / (frame.dose + 0.05)
+    f = jaxgd.fit(lambda p, x: x.dose / (x.dose + p), frame, y, 0.1)
+    plot.fit(f, frame, y, sigma=np.eye(13) / 100, ax=ax)
+    (curve,) = (line for line in ax.lines if line.get_label() == "fit")
+    assert np.diff(curve.get_ydata()).max() < 0.02
+    assert ax.figure.axes[1].get_xlabel() == "dose"
+
+
+def test_convergence_is_not_flattened_by_a_run_that_diverges(ax):
+    runs = [
+        jaxgd.minimize(jnp.square, 1.0, method=jaxgd.GD(rate), max_steps=30, history=True)
+        for rate in (0.1, 5)
+    ]
+    plot.convergence(*runs, ax=ax)
+    assert ax.get_ylim()[1] < 1e4
+    assert len({text.get_text() for text in ax.get_legend().get_texts()}) == 2

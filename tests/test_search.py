@@ -107,3 +107,13 @@ def test_sweep_matches_the_theory_of_a_quadratic(scale):
     assert set(s.verdicts[rates < 0.05]) == {"crawls"}
     assert set(s.verdicts[rates > 1.1]) == {"diverges"}
     assert "converges" in repr(s)
+
+
+def test_best_rate_among_those_that_only_just_converge():
+    assert jaxgd.sweep_learning_rate(lambda x: x**2, 1.0, rates=[0.1, 0.2, 0.15]).best == 0.2
+
+
+def test_swarm_without_polish_settles_at_a_minimum_of_zero():
+    r = particle_swarm(lambda z: (z - 1) ** 2, (0, 3), polish=False)
+    assert r.success
+    assert_allclose(r.x, 1, atol=1e-5)

@@ -141,3 +141,9 @@ def test_second_call_compiles_nothing(compilations):
     t = train(loss, START, (X, -DATA[1]), optimizer=optax.adam(0.2), epochs=80, key=1)
     assert not compilations
     assert_allclose(t.params, [-1, 2, -3], atol=0.01)
+
+
+def test_validation_loss_of_nan_is_no_success():
+    with pytest.warns(ConvergenceWarning, match="validation loss"):
+        t = train(loss, START, DATA, validation=(X, DATA[1] * np.nan), patience=3, epochs=20)
+    assert t.status == Status.NON_FINITE
