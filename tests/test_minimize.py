@@ -338,3 +338,56 @@ def test_own_max_steps_does_not_warn():
         r = jaxgd.minimize(rosenbrock, [-1.2, 1], max_steps=2)
     assert (r.status, r.nit) == (Status.MAX_STEPS, 2)
     assert "max_steps" in repr(r)
+
+
+@pytest.mark.parametrize("n", [4, 15, 120])
+def test_unused_variable_keeps_its_start(n):
+    rng = np.random.default_rng(0)
+    features = rng.normal(size=(20, 500, n)) * (np.arange(n) != 3)
+    labels = np.sign(features[..., 0] + rng.logistic(size=(20, 500)))
+
+    def solve(x, y):
+        return jaxgd.minimize(lambda w: jnp.mean(jnp.logaddexp(0, -y * (x @ w))), jnp.zeros(n))
+
+    r = jaxgd.batch(solve)(features, labels)
+    assert r.success.all()
+    assert not r.x[:, 3].any()
+
+
+@pytest.mark.parametrize("dtype", ["float64", "float32"])
+@pytest.mark.parametrize(("size", "scale"), [(1, 1), (7, 1), (60, 1), (60, 1e-3)])
+def test_non_negative_factors_leave_a_start_of_zeros(size, scale, dtype):
+    target = (scale * np.outer(*np.random.default_rng(0).uniform(1, 2, (2, size)))).astype(dtype)
+    start = np.zeros((2, size), dtype)
+    r = jaxgd.minimize(lambda p: jnp.sum((jnp.outer(*p) - target) ** 2), start, bounds=(0, None))
+    assert r.success
+    assert_allclose(np.outer(*r.x), target, rtol=1e-3)
+
+
+def test_one_variable_held_on_a_hill_at_its_bound():
+    def solve(index):
+        on_hill = jnp.arange(102) == index
+        return jaxgd.minimize(
+            lambda x: jnp.sum((jnp.where(on_hill, x**2, x) - 1) ** 2), jnp.zeros(102), bounds=(0, 2)
+        ).x
+
+    assert_allclose(jaxgd.batch(solve)(np.arange(10)), 1, atol=1e-6)
+
+
+def test_float32_network_learns_from_zeros():
+    t, zeros = np.linspace(-2, 2, 40, dtype="f4"), jnp.zeros(40)
+
+    def error(p):
+        return jnp.mean((jnp.tanh(t[:, None] * p[0] + p[1]) @ p[2] + p[3] - np.sin(t + 0.5)) ** 2)
+
+    assert jaxgd.minimize(error, (zeros, zeros, zeros, zeros[0]), max_steps=300).fun < 1e-3
+
+
+def test_float32_saddle_under_a_constant():
+    rotations = np.linalg.qr(np.random.default_rng(0).normal(size=(50, 12, 12)))[0]
+    hessians = (rotations * np.r_[-1, np.logspace(0, 2, 11)] @ rotations.mT).astype("f4")
+
+    def lowest(h):
+        return jaxgd.minimize(lambda x: x @ h @ x / 2 + jnp.sum(x**4) / 10 + 10, jnp.zeros(12)).fun
+
+    assert np.all(jaxgd.batch(lowest)(hessians) < 9.9)

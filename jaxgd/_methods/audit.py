@@ -5,7 +5,8 @@ With many variables a survey comes first: conjugate gradients on the true Hessia
 vector. They cannot remove that vector's part along a flat or downward direction, so if they remove
 nearly all of it, there is no such direction.
 
-L-BFGS cannot afford either, and only stirs the variables that its gradient has never moved.
+A variable is dormant if the gradient has never moved it: it is unused, or a symmetry holds it on a
+saddle. Those are kept out of the survey, which would drag them along. L-BFGS probes only those.
 """
 
 from typing import NamedTuple
@@ -15,14 +16,15 @@ from jax import Array
 
 from .._linalg import TINY, dot, length, reciprocal
 from .._objective import Point
+from .._stopping import noise
 from .._task import Task
-from .base import Outcome
+from .base import Outcome, Step
 from .line_search import Search
 
 SEARCHING = -1
 # About the chance that a random vector hides a given direction from the survey.
 _RISK = 1e-3
-_MOST_STIRS = 10
+_MOST_STIRS = 12
 
 
 class Survey(NamedTuple):
@@ -41,6 +43,18 @@ class Audit(NamedTuple):
         survey = Survey(jnp.zeros((), x.dtype), jnp.int32(0))
         return cls(jnp.int32(SEARCHING), survey if len(x) > TINY else None)
 
+    def is_probing(self, n: int) -> Array:
+        return (self.column > SEARCHING) & (self.column < n)
+
+    def trusts(self, search: Search, step: Step) -> Array:
+        """Whether Z may learn from this probe."""
+        # A lengthened probe may run into a far wall, which says nothing of the curvature here.
+        trusted = (search.rejections == 0) | (step.curvature <= search.alpha**2)
+        if self.survey is None:
+            return trusted
+        # A survey closes in on a flat direction, and would stretch Z along it without end.
+        return trusted & ((self.survey.probes_left == 0) | (step.curvature > search.alpha**2 / 10))
+
     def advance(
         self, task: Task, now: Point, whitened: Array, rest: Array, is_sound: Array
     ) -> tuple["Audit", Array]:
@@ -48,33 +62,34 @@ class Audit(NamedTuple):
 
         `whitened` is Zᵀ∇f. `rest` is what the last probe left of its vector, if it `is_sound`.
         """
-        n = len(rest)
+        n, held = len(rest), task.box and task.box.holds(now.x, now.grad)
         if self.survey is None:
-            column = _next_column(task, now, self.column)
+            column = _next_column(self.column, held)
             return Audit(column, None), _axis(column, rest)
 
         begins, (unseen, probes_left) = self.column == SEARCHING, self.survey
-        rest = jnp.where(begins, _first_vector(task, now, whitened), rest)
+        was_surveying, dormant = ~begins & (probes_left > 0), _dormant(task, now)
+        # Half of the first vector points to the model's minimum, so that the probe passes that.
+        first = _unit(jnp.where(dormant, 0, task.free(now, _scattered(rest)))) - _unit(whitened)
+        rest = jnp.where(begins, first, rest)
         share = jnp.sqrt(dot(rest, rest))
-        unseen = jnp.where(begins, 1, unseen * share)
-        was_surveying = ~begins & (probes_left > 0)
-        passed = was_surveying & is_sound & (unseen < _RISK / n**0.5)
-        gets_on = was_surveying & is_sound & (unseen < 3)
-        goes_on = jnp.where(begins, _can_survey(task, now), gets_on) & (share > 0)
-        probes_left = goes_on * jnp.where(begins, n, probes_left - 1)
+        unseen = jnp.where(begins, 1, unseen * jnp.where(was_surveying & is_sound, share, 1))
+        passed = unseen < _RISK / n**0.5
+        goes_on = jnp.where(begins, _can_survey(task, now), was_surveying & is_sound)
+        probes_left = (goes_on & ~passed & (share > 0)) * jnp.where(begins, n, probes_left - 1)
 
-        column = _next_column(task, now, jnp.where(was_surveying, SEARCHING, self.column))
-        column = jnp.where(passed, n, jnp.where(probes_left > 0, 0, column))
+        skipped = passed & ~dormant if held is None else held | (passed & ~dormant)
+        column = _next_column(jnp.where(was_surveying, SEARCHING, self.column), skipped)
         way = jnp.where(probes_left > 0, rest / share, _axis(column, rest))
-        return Audit(column, Survey(unseen, probes_left)), way
+        return Audit(jnp.where(probes_left > 0, 0, column), Survey(unseen, probes_left)), way
 
 
-def _first_vector(task: Task, now: Point, whitened: Array) -> Array:
-    """Half of it points to the model's minimum, so that the probe passes that."""
-    return task.free(now, _unit(scattered(whitened)) - _unit(whitened))
+def _dormant(task: Task, now: Point) -> Array:
+    dormant = (now.x == task.start) & (now.grad == 0)
+    return dormant & ~task.box.fixed if task.box else dormant
 
 
-def scattered(like: Array) -> Array:
+def _scattered(like: Array) -> Array:
     """Numbers between −1 and 1 with no pattern that a problem is likely to share."""
     index = jnp.arange(1, len(like) + 1, dtype=jnp.int32)
     return (index * index * 1640531527).astype(like.dtype) / 2.0**31  # by overflow
@@ -95,12 +110,35 @@ def _axis(column: Array, like: Array) -> Array:
     return (jnp.arange(len(like)) == column).astype(like.dtype)
 
 
-def _next_column(task: Task, now: Point, column: Array) -> Array:
-    if task.box is None:
+def _next_column(column: Array, skipped: Array | None) -> Array:
+    if skipped is None:
         return column + 1
-    index = jnp.arange(len(now.x), dtype=column.dtype)
-    skipped = task.box.holds(now.x, now.grad) | (index <= column)
-    return jnp.min(jnp.where(skipped, len(index), index))
+    index = jnp.arange(len(skipped), dtype=column.dtype)
+    return jnp.min(jnp.where(skipped | (index <= column), len(index), index))
+
+
+def _inward(task: Task, x: Array, way: Array) -> Array:
+    """The way without the entries that would leave the box at once."""
+    return jnp.where(task.box.holds(x, -way), 0, way) if task.box else way
+
+
+def _terms(outcome: Outcome) -> Array:
+    """The size of the objective's terms. The value suggests it, unless it is mostly a constant."""
+    value = outcome.now.value
+    return jnp.minimum(jnp.abs(value), jnp.abs(outcome.scales.first_value - value))
+
+
+def curves_up(task: Task, outcome: Outcome) -> Array:
+    """Whether a probe met more upward curvature than the rounding of the gradient would give."""
+    step = outcome.step
+    rounding = 100 * task.eps * _terms(outcome) * length(step.delta)
+    return (step.curvature > 0) & (step.curvature * outcome.scales.reach >= rounding)
+
+
+def _lengthening(task: Task, step: Step) -> Array:
+    """For a probe that met no upward curvature: enough for its drop to show, and not far more."""
+    enough = jnp.sqrt(30 * noise(step.before.value, task.eps) / -step.curvature)
+    return jnp.where(step.curvature < 0, jnp.clip(enough, 3, 100), 100)
 
 
 def probe(
@@ -110,9 +148,8 @@ def probe(
     now, reach = outcome.now, outcome.scales.reach
     direction = dot(root, way)
     size = jnp.where(size > 0, size, jnp.where(reach > 0, reach, 1))
-    # Long enough to rise above the rounding of x, and of the terms in the gradient. The value
-    # suggests their size, unless it is mostly a constant.
-    terms = jnp.minimum(jnp.abs(now.value), jnp.abs(outcome.scales.first_value - now.value))
+    # Long enough to rise above the rounding of x, and of the terms in the gradient.
+    terms = _terms(outcome)
     alpha = jnp.maximum(task.eps**0.5 / length(direction / size), task.eps**0.4 * jnp.sqrt(terms))
     # It also passes well beyond the model's minimum, which may be only an inflection, as in x³.
     slope = dot(direction, now.grad)
@@ -125,6 +162,17 @@ def probe(
     return Search(sign * direction, alpha, jnp.int32(0)), sign * way
 
 
+def repeated(
+    task: Task, root: Array, last: Search, way: Array, step: Step, change: Array
+) -> tuple[Search, Array]:
+    """The last probe, further out. `change` is Zᵀ times what it did to the gradient."""
+    # A saddle such as that of xy is flat along each dormant axis, so turn to where it pulled.
+    turn = jnp.where(step.slope == 0, reciprocal(length(change)), 0)
+    way = _inward(task, step.before.x, way - turn * change)
+    alpha = last.alpha * jnp.where((turn > 0) & (step.curvature == 0), 1, _lengthening(task, step))
+    return Search(dot(root, way), alpha, last.rejections + 1), way
+
+
 def met_a_cliff(task: Task, search: Search, outcome: Outcome) -> Array:
     """Whether a short probe found a jump, which no curvature can describe."""
     step, value = outcome.step, outcome.now.value
@@ -134,17 +182,18 @@ def met_a_cliff(task: Task, search: Search, outcome: Outcome) -> Array:
 
 
 def stir(task: Task, outcome: Outcome, count: Array) -> tuple[Search, Array]:
-    """A step in the variables that a symmetry may hold on a saddle, and whether to try it.
-
-    The `count` earlier ones found nothing lower, so it turns from where the last met resistance.
-    """
+    """A step in the dormant variables, after `count` that failed, and whether to try it."""
     now, step, reach = outcome.now, outcome.step, outcome.scales.reach
-    dormant = (now.x == task.start) & (now.grad == 0)
-    if task.box:
-        dormant &= ~task.box.fixed
+    dormant, first = _dormant(task, now), _scattered(now.x)
+    first = jnp.where(_inward(task, now.x, first) == 0, -first, first)
     resistance = jnp.where(dormant, step.trial.grad, 0)
-    way = jnp.where(count > 0, _unit(step.delta) - _unit(resistance) / 2, scattered(now.x))
-    way = jnp.where(dormant, way, 0)
-    alpha = task.eps**0.25 * jnp.where(reach > 0, reach, len(way)) / length(way)
-    is_worth_it = (count < _MOST_STIRS) & (length(jnp.where(count > 0, resistance, way)) > 0)
+    way = jnp.where(count > 0, _unit(step.delta) - _unit(resistance) / 2, first)
+    way = _inward(task, now.x, jnp.where(dormant, way, 0))
+    distance = jnp.where(
+        count > 0,
+        length(step.delta) * jnp.where(step.curvature > 0, 1, _lengthening(task, step)),
+        task.eps**0.5 * jnp.where(reach > 0, reach, 1),
+    )
+    alpha = distance / length(way)
+    is_worth_it = (count < _MOST_STIRS) & ((count == 0) | (length(resistance) > 0))
     return Search(way, alpha, jnp.int32(0)), is_worth_it & jnp.isfinite(alpha)

@@ -7,11 +7,11 @@ from jax import Array, lax
 
 from .._linalg import dot, reciprocal
 from .._objective import Point
-from .._pytree import record, select
+from .._pytree import record
 from .._stopping import Scales, nearness, noise
 from .._task import Task
 from . import line_search
-from .audit import SEARCHING, Audit, met_a_cliff, probe, scattered
+from .audit import SEARCHING, Audit, curves_up, met_a_cliff, probe, repeated
 from .base import Outcome, Proposal, Step
 from .line_search import LineSearchMethod, Search
 
@@ -85,15 +85,15 @@ class BFGS(LineSearchMethod):
         whitened = dot(now.grad, root)
         newton, twice_gain = -dot(root, whitened), dot(whitened, whitened)
         near = nearness(now, newton, twice_gain / 2, scales, eps)
-        concave = ~outcome.first & ~probed & (curvature <= 0) & ~learned
+        concave = ~outcome.first & ~_is_probing(state) & (curvature <= 0) & ~learned
         failed = line_search.has_failed(task, state.search, outcome.step)
         backtracking = ~outcome.accepted & ~probed
 
         # A probe that finds no upward curvature is repeated further out, while there is room.
+        is_flat = probed & ~curves_up(task, outcome)
         last, column = state.search, state.audit.column
-        further = last._replace(alpha=last.alpha * 100, rejections=last.rejections + 1)
         has_room = last.alpha < line_search.landing(task, now.x, last.direction)
-        repeat = probed & outcome.step.finite & (curvature <= 0) & has_room & (last.rejections < 3)
+        repeat = is_flat & outcome.step.finite & has_room & (last.rejections < 3)
 
         # An audit holds for as long as the point stays put.
         moved = outcome.accepted & (scales.idle == 0) & ~(near.close & (column == n))
@@ -116,18 +116,19 @@ class BFGS(LineSearchMethod):
             return line_search.backtrack(task, state.search, outcome.step), state.way
 
         def examine() -> tuple[Search, Array]:
-            fresh = probe(task, root, probe_way, outcome, size, near.settled)
-            return select(repeat, (further, state.way), fresh)
+            return probe(task, root, probe_way, outcome, size, near.settled)
 
-        probing = (audit.column > SEARCHING) & (audit.column < n)
-        branch = jnp.where(probing, 2, backtracking & ~advance)
-        search, way = lax.switch(branch, (onward, back, examine))
+        def again() -> tuple[Search, Array]:
+            return repeated(task, root, last, state.way, outcome.step, change)
+
+        branch = jnp.where(audit.is_probing(n), 2 + repeat, backtracking & ~advance)
+        search, way = lax.switch(branch, (onward, back, examine, again))
         state = State(root, search, way, state.scaled | learned, audit, size, pinned)
         return state, Proposal(search.point(task, now.x), near.provided(audit.column == n), stuck)
 
 
 def _is_probing(state: State) -> Array:
-    return (state.audit.column > SEARCHING) & (state.audit.column < len(state.way))
+    return state.audit.is_probing(len(state.way))
 
 
 def _update(
@@ -141,11 +142,10 @@ def _update(
     usable = step.finite & ~line_search.is_rounding(task, step)
     # A step that the bounds bent no longer lies along Z times `way`.
     usable &= search.alpha <= line_search.landing(task, step.before.x, search.direction)
-    # A lengthened probe may run into a far wall, which says nothing of the curvature here.
-    usable &= ~probed | (search.rejections == 0) | (step.curvature <= search.alpha**2)
+    usable &= ~probed | (state.audit.trusts(search, step) & curves_up(task, outcome))
     convex = step.curvature > 0
     fit = jnp.sqrt(step.curvature / dot(whitened, whitened))
-    steepens = outcome.accepted & (state.scaled | _is_probing(state)) & (step.end_slope < 0)
+    steepens = outcome.accepted & state.scaled & (step.end_slope < 0)
     learned = usable & jnp.where(convex, (outcome.accepted | probed) & jnp.isfinite(fit), steepens)
 
     # BFGS is slow to enlarge an H that is too small, and quick to shrink one that is too large.
@@ -158,19 +158,13 @@ def _update(
     stretch = state.way * (per_way * (2 * per_bend - per_way / search.alpha))
     weights = jnp.where(convex, update, stretch)
 
-    def first() -> tuple[Array, Array, Array]:
-        # A reflection leaves H as it is, but turns the audit's probes off the axes that the
-        # gradient ignores. Along those, a saddle such as that of xy has no curvature.
-        scale = jnp.sqrt(line_search.first_rate(task, now))
-        mirror = jnp.where(now.grad == 0, scattered(now.x), 0)
-        return scale, mirror, mirror * (-2 * scale * reciprocal(dot(mirror, mirror)))
-
-    def later() -> tuple[Array, Array, Array]:
-        left, right = (jnp.where(learned, a, 0) for a in (step.delta, weights))
-        return jnp.where(learned & convex, scale, 1), left, right
-
-    factor, left, right = lax.cond(outcome.first, first, later)
-    return factor * state.root + jnp.outer(left, right), learned
+    scale = lax.cond(
+        outcome.first,
+        lambda: jnp.sqrt(line_search.first_rate(task, now)),
+        lambda: jnp.where(learned & convex, scale, 1),
+    )
+    correction = jnp.outer(jnp.where(learned, step.delta, 0), jnp.where(learned, weights, 0))
+    return scale * state.root + correction, learned
 
 
 def _respect_bounds(
