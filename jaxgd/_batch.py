@@ -30,7 +30,7 @@ def batch(
 
     Args:
         fn: Any traceable function, most usefully one that calls `minimize` or `fit`.
-        in_axes: As for `jax.vmap`.
+        in_axes: As for `jax.vmap`, which maps keyword arguments over their first axis.
         progress: Whether to show a bar. None shows one for long work on a terminal.
         dtype: float32 or float64, to override the precision that follows from the arrays.
 
@@ -40,8 +40,8 @@ def batch(
     [2. 3. 4.]
     """
 
-    def batched(*args: PyTree) -> PyTree:
-        leaves, structure = jax.tree.flatten(as_arrays(args, "an argument"))
+    def batched(*args: PyTree, **keywords: PyTree) -> PyTree:
+        leaves, structure = jax.tree.flatten(as_arrays((args, keywords), "an argument"))
         axes = _axes(in_axes, structure.unflatten(leaves))
         arrays = [
             a if axis == 0 else a.__array_namespace__().moveaxis(a, axis, 0)
@@ -56,7 +56,8 @@ def batch(
 
         def build(precision: Precision) -> tuple[Traced, None]:
             def one(rows: list[Array]) -> PyTree:
-                return fn(*fill(shared, rows))
+                args, keywords = fill(shared, rows)
+                return fn(*args, **keywords)
 
             _precision.refuse_wrapping(arrays, "an argument")
             shapes = [row_shape(a, 1, precision) for a in arrays]
@@ -80,12 +81,13 @@ def fill(template: PyTree, rows: Sequence[Array]) -> PyTree:
     return jax.tree.map(lambda a: next(supply) if a is ROW else a, template)
 
 
-def _axes(in_axes: Any, args: tuple[PyTree, ...]) -> list[int | None]:
+def _axes(in_axes: Any, args: tuple[tuple[PyTree, ...], dict[str, PyTree]]) -> list[int | None]:
     prefix = tuple(in_axes) if isinstance(in_axes, list) else in_axes
     try:
-        full = jax.tree.broadcast(prefix, args, is_leaf=lambda axis: axis is None)
+        full = jax.tree.broadcast((prefix, 0), args, is_leaf=lambda axis: axis is None)
     except ValueError as error:
-        raise ValueError(f"in_axes={in_axes!r} does not match the {len(args)} arguments") from error
+        count = len(args[0])
+        raise ValueError(f"in_axes={in_axes!r} does not match the {count} arguments") from error
     axes = jax.tree.structure(args).flatten_up_to(full)
     for leaf, axis in zip(jax.tree.leaves(args), axes):
         if axis is not None and not (is_array(leaf) and -leaf.ndim <= axis < leaf.ndim):

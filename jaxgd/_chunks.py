@@ -75,7 +75,7 @@ def map_rows(
     def work(device: Any, workers: int, report: Callable[[int], Any]) -> None:
         buffers = [_aligned((plan.capacity, *a.shape), a.dtype) for a in inputs]
         with jax.enable_x64(x64), jax.default_device(device), jax.core.eval_context():
-            local = jax.tree.map(lambda a: jax.device_put(a) if a.size > 1000 else a, fun)
+            local = jax.tree.map(lambda a: jax.device_put(a) if np.size(a) > 1000 else a, fun)
             while not cancelled.is_set():
                 start, stop = claim(workers)
                 if start == stop:

@@ -21,14 +21,17 @@ from ._moves import MOVES
 _PICKS = ("reshape", "slice", "split", "squeeze", "unstack")
 
 
-def value_and_columns(fun: Callable[[Array], Array], x: Array) -> tuple[Array, list[Array]]:
+def value_and_columns(
+    fun: Callable[[Array], Array], x: Array, takes_roots: bool
+) -> tuple[Array, list[Array]]:
+    """A root has an infinite slope at 0, which must not count if its argument stays there."""
     value, push = jax.linearize(fun, x)
     linear = jax.make_jaxpr(push)(x)
-    columns = [_push(linear, unit) for unit in np.eye(len(x), dtype=x.dtype)]
+    columns = [_push(linear, unit, takes_roots) for unit in np.eye(len(x), dtype=x.dtype)]
     return value, [jnp.zeros_like(value) if c is None else jnp.asarray(c) for c in columns]
 
 
-def _push(linear: ClosedJaxpr, unit: np.ndarray) -> Any:
+def _push(linear: ClosedJaxpr, unit: np.ndarray, zero_wins: bool) -> Any:
     """Evaluate a linear map, with None for a tangent that is known to be zero."""
     constants = dict(zip(linear.jaxpr.constvars, linear.consts))
     tangents: dict[Any, Any] = {linear.jaxpr.invars[0]: unit}
@@ -43,6 +46,8 @@ def _push(linear: ClosedJaxpr, unit: np.ndarray) -> Any:
             constants.update(zip(eqn.outvars, bind(eqn, operands)))
         elif all(tangent is None for tangent in moving):
             tangents.update(dict.fromkeys(eqn.outvars))
+        elif zero_wins and eqn.primitive.name == "mul":
+            tangents[eqn.outvars[0]] = jnp.where(moving[0] == 0, 0, bind(eqn, operands)[0])
         else:
             tangents.update(zip(eqn.outvars, _apply(eqn, operands)))
     return read(linear.jaxpr.outvars[0])

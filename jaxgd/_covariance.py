@@ -26,11 +26,12 @@ def from_jacobian(model: Linearisation, free: Array, sigma: Array, eps: float) -
     eye = jnp.eye(len(free), dtype=r.dtype)
     dropped = free & (jnp.sum(jnp.abs(inverse), axis=0) == 0)
     # Column k of R⁻¹R says which of the kept columns add up to column k.
-    mixture = jnp.where(dropped, eye - dot(inverse, r), 0)
-    undetermined = jnp.sum(jnp.abs(mixture), axis=1) > eps**0.5
+    mixture = eye - dot(inverse, r)
+    mixture = jnp.where(dropped & (jnp.abs(mixture) > eps**0.5), mixture, 0)
+    undetermined = jnp.sum(jnp.abs(mixture), axis=1) > 0
     per_norm = reciprocal(model.norms)
     stderr = jnp.where(undetermined, jnp.inf, sigma * per_norm * norm(inverse))
-    amends = jnp.where((undetermined & ~dropped)[:, None], mixture * model.norms, 0)
+    amends = jnp.where(dropped[:, None], 0, mixture * model.norms)
     return Errors(stderr, per_norm[:, None] * (sigma * inverse + amends))
 
 
@@ -40,7 +41,8 @@ def propagate(errors: Errors, gradients: Array) -> Array:
     dropped = jnp.isinf(stderr) & jnp.all(root == 0, axis=1)
     directions = root + jnp.diag(dropped).astype(root.dtype)
     changes = jnp.abs(jnp.matmul(gradients, directions, precision="highest"))
-    rounding = jnp.finfo(root.dtype).eps ** 0.5 * jnp.abs(gradients) @ jnp.abs(directions)
+    # Generous, because the directions were found one short step before the end.
+    rounding = jnp.finfo(root.dtype).eps ** 0.25 * jnp.abs(gradients) @ jnp.abs(directions)
     is_free = jnp.any(dropped & (changes > rounding), axis=-1)
     return jnp.where(is_free, jnp.inf, norm(jnp.where(dropped, 0, changes)))
 

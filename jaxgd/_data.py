@@ -145,12 +145,15 @@ def as_arrays(tree: PyTree, name: str) -> PyTree:
 def holds_integers(tree: PyTree) -> tuple[bool, ...]:
     """For each array or float in `as_arrays(tree)`, whether it was given as integers."""
     leaves = jax.tree.leaves(_tables(tree), is_leaf=is_data)
-    arrays = (
-        a if hasattr(a, "dtype") else as_array(a, "x")
-        for a in leaves
-        if is_data(a) or isinstance(a, float)
-    )
-    return tuple(getattr(a.dtype, "categories", a).dtype.kind in "iu" for a in arrays)
+    return tuple(_is_integral(a) for a in leaves if is_data(a) or isinstance(a, float))
+
+
+def _is_integral(value: Any) -> bool:
+    if isinstance(value, list | range):
+        return all(map(_is_integral, value))
+    if hasattr(value, "dtype"):
+        return getattr(value.dtype, "categories", value).dtype.kind in "iu"
+    return _is_gap(value) or type(value) is int
 
 
 def _is_numeric(dtype: Any) -> bool:

@@ -9,11 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from ._jaxpr import is_inexact
 from ._kernel import put
 from ._pytree import PyTree, record, select, static
 from ._status import Status
 from ._trace import Traced
-from ._training_step import Training, validation_batch
+from ._training_step import Training
 
 
 class Record(NamedTuple):
@@ -121,12 +122,12 @@ def _epoch(trainer: Trainer, state: State) -> tuple[State, Record]:
     end, (loss, aux) = _sweep(
         plain, start, trainer.program.steps, trainer.rows, order, trainer.batch_size, for_steps
     )
-    finite = jnp.isfinite(loss) & _all_finite(end[0])
+    finite = jnp.isfinite(loss) & _is_sound(*end[:2])
 
     def guarded(step: Traced, carry: Any, batch: list[Array], key: Array) -> tuple[Any, None]:
         good, current, alive = carry
         moved, (value, _) = plain(step, current, batch, key)
-        alive &= jnp.isfinite(value) & _all_finite(current[0])
+        alive &= jnp.isfinite(value) & _is_sound(*current[:2])
         return (select(alive, current, good), moved, alive), None
 
     def replay(_: Any) -> tuple[Array, Any]:
@@ -161,7 +162,7 @@ def _epoch(trainer: Trainer, state: State) -> tuple[State, Record]:
             trainer.program.checks,
             trainer.validation,
             order,
-            validation_batch(trainer.batch_size),
+            trainer.batch_size,
             for_checks,
         )[1]
         if best:
@@ -210,5 +211,7 @@ def _sweep(
     return carry, jax.tree.map(lambda *means: sum(means), *parts)
 
 
-def _all_finite(leaves: list[Array]) -> Array:
-    return jnp.all(jnp.stack([jnp.all(jnp.isfinite(a)) for a in leaves]))
+def _is_sound(leaves: list[Array], model_state: list[Array]) -> Array:
+    """A state may be infinite, as a running minimum is at first."""
+    flags = [*map(jnp.isfinite, leaves), *(~jnp.isnan(a) for a in model_state if is_inexact(a))]
+    return jnp.all(jnp.stack(list(map(jnp.all, flags))))

@@ -11,7 +11,7 @@ import scipy.special
 
 from . import _covariance, _precision
 from ._covariance import Errors
-from ._data import is_number
+from ._data import is_data, is_number
 from ._params import Layout, flat_batch, is_parameter, names
 from ._predictors import Model, call_with_indices, each, paths, read_predictors
 from ._pytree import PyTree, is_traced, record, split, static
@@ -107,9 +107,14 @@ class FitResult:
     def _evaluate(self, x: PyTree, spread: bool) -> tuple[Array, Array]:
         leaves, join = split(self.params, is_parameter)
         x, x_axis = (x.value, 0) if isinstance(x, each) else (x, None)
+        x = jax.tree.map_with_path(
+            lambda path, a: float(a) if is_number(a) and path in self.model.reads else a,
+            x,
+            is_leaf=is_data,
+        )
         precision = _precision.choose(leaves, x)
         with precision.scope():
-            arrays, _, join_x = read_predictors(float(x) if is_number(x) else x, precision)
+            arrays, _, join_x = read_predictors(x, precision)
             indices = [path in self.model.indices for path in paths(join_x(arrays))]
 
             def one(leaves: list[jax.Array], errors: Errors, arrays: list[jax.Array]) -> Any:

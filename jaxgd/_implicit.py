@@ -128,14 +128,19 @@ def _matrix_free(
     def symmetric(v: Array) -> Array:
         """The system times D, which conjugate gradients can solve: D − D² + tDHD."""
         v = projection(v)
-        return v - projection(v - curvature(v))
+        return v - projection(v) + projection(curvature(v))
+
+    scale = lax.stop_gradient(_balance(symmetric, x))
+
+    def balanced(v: Array) -> Array:
+        return scale * symmetric(scale * v)
 
     def reduced(b: Array) -> Array:
-        b = projection(b)
+        b = scale * projection(b)
         size = norm(b)
         b *= reciprocal(size)
-        v = cg(symmetric, b, tol=eps**0.75, maxiter=10 * len(x))[0]
-        return jnp.where(norm(symmetric(v) - b) <= eps**0.4, projection(v) * size, jnp.nan)
+        v = cg(balanced, b, tol=eps**0.75, maxiter=10 * len(x))[0]
+        return jnp.where(norm(balanced(v) - b) <= eps**0.4, projection(scale * v) * size, jnp.nan)
 
     def solve(b: Array) -> Array:
         return b + reduced(b - curvature(b))
@@ -145,8 +150,22 @@ def _matrix_free(
         return b + v - jax.linear_transpose(curvature, x)(v)[0]
 
     # A singular system has no solution for a random right-hand side.
-    probe = jax.random.normal(jax.random.key(0), x.shape, x.dtype)
+    probe = jax.random.normal(jax.random.key(0), x.shape, x.dtype) / scale
     return solve, solve_transposed, jnp.all(jnp.isfinite(lax.stop_gradient(reduced(probe))))
+
+
+def _balance(times: Linear, x: Array) -> Array:
+    """The scale on each side of a symmetric matrix that gives its rows a length near 1."""
+
+    def sweep(scale: Array, keys: Array) -> tuple[Array, None]:
+        def add(sizes: Array, key: Array) -> tuple[Array, None]:
+            signs = jax.random.rademacher(key, x.shape, x.dtype)
+            return jnp.hypot(sizes, scale * times(scale * signs)), None
+
+        sizes = lax.scan(add, jnp.zeros_like(x), keys)[0] / len(keys) ** 0.5
+        return scale / jnp.sqrt(jnp.where(sizes > 0, sizes, 1)), None
+
+    return lax.scan(sweep, jnp.ones_like(x), jax.random.split(jax.random.key(1), (6, 8)))[0]
 
 
 def _nan_unless(ok: Array, scalar: ArrayLike, like: Array) -> Array:

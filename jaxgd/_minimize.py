@@ -133,10 +133,10 @@ def least_squares(
 ) -> Result:
     """Minimise ½ Σ s² ρ(r² / s²) over the entries r of `residual(x, *args)`, with s = `loss_scale`.
 
-    The residuals are any pytree of real or complex arrays. `loss` names ρ(z): "linear" is z,
-    "huber" is z up to 1 and then 2√z − 1, "soft_l1" is 2(√(1 + z) − 1), "cauchy" is log(1 + z) and
-    "arctan" is arctan z. The default method is Levenberg-Marquardt ("lm", up to 2,000 steps).
-    The other options are those of `minimize`.
+    The residuals are any pytree of arrays, in which a complex number counts as two entries.
+    `loss` names ρ(z): "linear" is z, "huber" is z up to 1 and then 2√z − 1, "soft_l1" is
+    2(√(1 + z) − 1), "cauchy" is log(1 + z) and "arctan" is arctan z. The default method is
+    Levenberg-Marquardt ("lm", up to 2,000 steps). The other options are those of `minimize`.
 
     >>> import jaxgd
     >>> r = jaxgd.least_squares(lambda p: [p[0] + p[1] - 3, p[0] * p[1] - 2], [0, 5])

@@ -24,6 +24,7 @@ class Traits(NamedTuple):
     """The rounding error of the coarsest arithmetic between the parameters and the output."""
     forward_only: bool
     reverse_only: bool
+    takes_roots: bool
 
     @classmethod
     def of(cls, fun: Traced, layout: Layout) -> "Traits":
@@ -37,6 +38,7 @@ class Traits(NamedTuple):
             eps=max(float(jnp.finfo(dtype).eps) for dtype in {*dtypes, *layout.dtypes}),
             forward_only="while" in used and not used & {*_jaxpr.CUSTOM_RULES, "jaxgd_solve"},
             reverse_only="custom_vjp_call" in used,
+            takes_roots=bool(used & {"pow", "sqrt", "cbrt"}),
         )
 
 
@@ -94,7 +96,7 @@ class Squares(Objective):
         if n > _linalg.SMALL:
             residual, push = jax.linearize(self.residual, x)
             return residual, jax.vmap(push)(jnp.eye(n, dtype=x.dtype))
-        return value_and_columns(self.residual, x)
+        return value_and_columns(self.residual, x, self.traits.takes_roots)
 
     def linearise(self, x: Array, box: Box | None, careful: bool = False) -> Point:
         """Evaluate, with a Gauss-Newton model. `careful` is slower and can be differentiated."""

@@ -1,5 +1,6 @@
 """A model's `x`. Integers become floats, which cannot wrap, unless the model indexes with them."""
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -14,6 +15,7 @@ from ._data import as_arrays, holds_integers
 from ._jaxpr import is_inexact
 from ._precision import Precision
 from ._pytree import PyTree, is_array, record, split
+from ._trace import shape_of
 
 T = TypeVar("T")
 
@@ -79,7 +81,11 @@ def _unclamped(closed: ClosedJaxpr) -> ClosedJaxpr:
 
     def rewrite(eqn: JaxprEqn) -> JaxprEqn:
         params = eqn.params
-        if eqn.primitive.name == "jit":
+        if eqn.primitive.name == "dynamic_slice" and is_inexact(eqn.outvars[0].aval):
+            checked = jax.jit(functools.partial(_checked_slice, params["slice_sizes"]))
+            (call,) = jax.make_jaxpr(checked)(*(shape_of(v.aval) for v in eqn.invars)).eqns
+            return call.replace(invars=eqn.invars, outvars=eqn.outvars)
+        if eqn.primitive.name in ("jit", "scan"):
             params = params | {"jaxpr": _unclamped(params["jaxpr"])}
         is_clamped = eqn.primitive.name == "gather" and params["mode"] == modes.PROMISE_IN_BOUNDS
         if is_clamped and is_inexact(eqn.outvars[0].aval):
@@ -88,6 +94,11 @@ def _unclamped(closed: ClosedJaxpr) -> ClosedJaxpr:
 
     jaxpr = closed.jaxpr.replace(eqns=list(map(rewrite, closed.jaxpr.eqns)))
     return ClosedJaxpr(jaxpr, closed.consts)
+
+
+def _checked_slice(sizes: Sequence[int], array: Array, *starts: Array) -> Array:
+    fits = jnp.all(jnp.array([i <= n - size for i, n, size in zip(starts, array.shape, sizes)]))
+    return jnp.where(fits, lax.dynamic_slice(array, starts, sizes), jnp.nan)
 
 
 def with_fewest_indices(

@@ -36,8 +36,8 @@ _MESSAGES = {
     Status.CONVERGED: "Stopped early: the validation loss no longer improves.",
     Status.MAX_STEPS: "Ran every epoch.",
     Status.NON_FINITE: (
-        "The loss or the validation loss became NaN or infinite, and these are the last (or best) "
-        "parameters at which the loss was not. Lower the learning rate or clip the gradients, and "
+        "The loss, model state or validation loss became NaN or infinite. These are the last (or "
+        "best) parameters with a finite loss. Lower the learning rate or clip the gradients, and "
         "check the data."
     ),
     Status.STOPPED: "Stopped by Ctrl-C. Pass this result as resume= to go on.",
@@ -119,7 +119,7 @@ def train(
         batch_size: Rows in each step.
         epochs: Passes over the data; with `resume`, further passes.
         key: A random key or a seed, for the shuffles and for `loss`. None is seed 0.
-        validation: Data like `data`, on which the loss is found after each epoch.
+        validation: Data like `data`, on which the loss is found, in batches, after each epoch.
         validation_loss: Used there in place of `loss`, say to turn dropout off.
         patience: Stop after this many epochs with no new best validation loss, and return the best.
         fixed: Booleans shaped like `params`, or a list of its keys, for what is frozen.
@@ -150,6 +150,8 @@ def train(
         raise TypeError(
             f"optimizer must be an optax transformation such as optax.adam(1e-3), not {optimizer!r}"
         )
+    if resume is not None and (validation is None) != (resume.history.validation_loss is None):
+        raise ValueError("resume needs validation if the earlier run had it, and only then")
     if resume is not None and model_state is None:
         model_state = resume.model_state
 
@@ -274,10 +276,10 @@ def _read_rows(data: PyTree, name: str, precision: Precision) -> PyTree:
 def _resumed(state: State, like: State) -> State:
     def outline(state: State) -> Any:
         parts = state.leaves, state.model_state, state.optimizer, state.best
-        return jax.tree.structure(parts), [np.shape(a) for a in jax.tree.leaves(parts)]
+        return jax.tree.structure(parts), [(a.shape, a.dtype) for a in jax.tree.leaves(parts)]
 
     if outline(state) != outline(like):
         raise ValueError(
-            "resume comes from a run with other params, model_state, optimizer or patience"
+            "resume comes from a run with other params, model_state, optimizer, patience or dtype"
         )
     return dataclasses.replace(state, status=np.int32(Status.RUNNING))

@@ -10,10 +10,11 @@ import numpy as np
 from jax import Array
 
 from ._arguments import explained
+from ._jaxpr import is_inexact
 from ._minimize import as_scalar
 from ._optimizer import Optimizer
 from ._params import Parameters
-from ._pytree import PyTree, is_traced, split
+from ._pytree import PyTree, is_array, is_traced, split
 from ._trace import Traced, trace
 
 
@@ -36,10 +37,6 @@ class Training(NamedTuple):
     checks: list[Traced | None]
     """(leaves, model state, batch, key) -> the validation loss"""
     answer: Traced
-
-
-def validation_batch(batch_size: int) -> int:
-    return max(batch_size, 1024)
 
 
 def trace_training(
@@ -76,11 +73,14 @@ def trace_training(
         def objective(leaves: list[Array]) -> tuple[Array, tuple[list[Array], PyTree]]:
             output = call(recipe.loss, data, leaves, state, batch, key)
             value, new_state, aux = _unpack(output, model_state is not None, recipe.has_aux)
+            if _form(new_state) != _form(model_state):
+                raise ValueError(
+                    "loss must return a new state with the keys, shapes and kinds of number of "
+                    f"model_state: {_form(model_state)}, not {_form(new_state)}"
+                )
             return as_scalar(value, "loss"), (split(new_state)[0], aux)
 
         (value, (new_state, aux)), grads = jax.value_and_grad(objective, has_aux=True)(leaves)
-        if [a.shape for a in new_state] != [a.shape for a in state]:
-            raise ValueError("loss must return a new state with the form of model_state")
         grads = [_unless(mask, jnp.conj(grad), 0) for mask, grad in zip(recipe.frozen, grads)]
         moved, tuned = optimizer.step(leaves, tuned, value, grads, lambda a: objective(a)[0])
         moved = list(map(_unless, recipe.frozen, moved, leaves))
@@ -101,12 +101,20 @@ def trace_training(
             batch and trace(step, start.leaves, state, init.outputs, batch, key)
             for batch in _batches(data, recipe.batch_size)
         ]
+    if len({tuple(_form(step.outputs[-1])) for step in steps if step}) > 1:
+        raise ValueError("loss must return an aux of means, whose shape is the same for any batch")
     with explained("validation_loss", recipe.validation_loss or recipe.loss):
-        batches = (
-            [] if validation is None else _batches(validation, validation_batch(recipe.batch_size))
-        )
+        batches = [] if validation is None else _batches(validation, recipe.batch_size)
         checks = [batch and trace(check, start.leaves, state, batch, key) for batch in batches]
     return Training(init, steps, checks, trace(optimizer.answer, start.leaves, init.outputs))
+
+
+def _form(tree: PyTree) -> list[tuple[str, tuple[int, ...], str]]:
+    return [
+        (jax.tree_util.keystr(path, simple=True), a.shape, "float" if is_inexact(a) else "int")
+        for path, a in jax.tree.leaves_with_path(tree)
+        if is_array(a)
+    ]
 
 
 def _batches(data: PyTree, size: int) -> list[Any]:

@@ -194,3 +194,8 @@ def test_two_processes():
     finally:
         for process in processes:
             process.kill()
+
+
+def test_keywords_are_mapped_as_by_vmap():
+    sums = jaxgd.batch(lambda a, b: a + b, in_axes=(None,))(10.0, b=np.arange(3.0))
+    assert_allclose(sums, [10, 11, 12])

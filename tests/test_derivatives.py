@@ -169,3 +169,18 @@ def test_eager_gradient_of_a_run_that_crawls_warns_and_is_nan():
 
     with pytest.warns(jaxgd.ConvergenceWarning):
         assert np.isnan(jax.grad(end)(1.0))
+
+
+@pytest.mark.parametrize(("dtype", "decades"), [("float32", 1), ("float64", 4)])
+def test_matrix_free_derivative_ignores_units(dtype, decades):
+    rng = np.random.default_rng(0)
+    units = (10 ** rng.uniform(-decades, decades, 101)).astype(dtype)
+    matrix = (np.eye(101) + rng.normal(size=(101, 101)) / 30).astype(dtype)
+
+    def solution(t):
+        start = jnp.zeros(101, dtype)
+        return jaxgd.least_squares(lambda w: matrix @ (units * w - t), start).x * units
+
+    with jax.enable_x64(dtype == "float64"):
+        assert_allclose(jax.jacfwd(solution)(1.0), 1, atol=1e-3)
+        assert_allclose(jax.grad(lambda t: solution(t).sum())(1.0), 101, rtol=1e-4)

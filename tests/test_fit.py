@@ -250,7 +250,7 @@ def test_nan_jacobian_names_the_row():
     dose = np.array([0, 0.1, 1, 10, 100])
 
     def hill(p, x):
-        return p[0] / (1 + (x / p[1]) ** p[2])
+        return p[0] - p[0] / (1 + (p[1] / x) ** p[2])
 
     with pytest.raises(ValueError, match=r"derivative of model.*row 0.*leave the row out"):
         fit(hill, dose, np.array([10, 9, 6, 2, 0.5]), [10, 1, 0.8])
@@ -323,3 +323,40 @@ def test_gaps_written_as_pandas_na():
 def test_record_array_as_predictors():
     table = np.rec.fromarrays([X, ["a"] * len(X)], names="x,note")
     assert_same_fit(fit(lambda p, t: peak(p, t["x"]), table, Y, START), fit(peak, X, Y, START))
+
+
+def test_index_that_is_one_number_or_a_list_with_a_gap():
+    f = fit(slopes, {"t": CURVES.t, "c": [None, *CURVES.c[1:].tolist()]}, SLOPED, [1, 1])
+    assert_allclose([f.predict({"t": 1.0, "c": c}) for c in (1, 2)], [5, np.nan])
+
+
+def test_band_with_two_redundancies():
+    t = np.linspace(0, 5, 40)
+    y = np.random.default_rng(0).normal(3 * np.exp(-0.7 * t), 0.05, (50, 40))
+    start = [1, 0.1, 0.3, 0.2]
+    f = jaxgd.fit_many(lambda p, t: p[0] * jnp.exp(p[1] - (p[2] + p[3]) * t), t, y, start)
+    plain = jaxgd.fit_many(lambda p, t: p[0] * jnp.exp(-p[1] * t), t, y, [1, 1])
+    assert_allclose(f.band([0.0, 1, 9]), plain.band([0.0, 1, 9]), rtol=0.01)
+
+
+def test_stretched_exponential_from_time_zero():
+    def model(t, height, tau, beta, xp=np):
+        return height * xp.exp(-((t / tau) ** beta))
+
+    t = np.linspace(0, 10, 60)
+    y = np.random.default_rng(0).normal(model(t, 5, 2, 0.6), 0.05)
+    f = fit(lambda p, t: model(t, *p, jnp), t, y, [4, 1, 1])
+    params, cov = scipy.optimize.curve_fit(model, t, y, [5, 2, 0.6], **TIGHT)
+    assert_allclose(f.params, params, rtol=1e-6)
+    assert_allclose(f.cov, cov, rtol=1e-4)
+
+
+def test_float32_fits_where_gauss_newton_overshoots():
+    def model(p, x):
+        return sum(p[k] * jnp.exp(-0.5 * ((x - p[k + 1]) / p[k + 2]) ** 2) for k in (0, 3)) + p[6]
+
+    x, start = np.linspace(0, 10, 60), [8, 4, 1, 8, 6, 1, 0]
+    y = np.random.default_rng(0).normal(model([10, 4.3, 0.7, 6, 5.8, 0.8, 1], x), 0.6, (300, 60))
+    single, double = (jaxgd.fit_many(model, x, y, start, dtype=d) for d in ("f4", "f8"))
+    assert single.success.all()
+    assert_allclose(single.chi2, double.chi2, rtol=1e-4)

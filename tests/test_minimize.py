@@ -391,3 +391,36 @@ def test_float32_saddle_under_a_constant():
         return jaxgd.minimize(lambda x: x @ h @ x / 2 + jnp.sum(x**4) / 10 + 10, jnp.zeros(12)).fun
 
     assert np.all(jaxgd.batch(lowest)(hessians) < 9.9)
+
+
+@pytest.mark.parametrize("bounds", [None, (0, np.inf)])
+def test_many_variables_in_very_different_units(bounds):
+    rng = np.random.default_rng(0)
+    units, rotation = 10 ** rng.uniform(-4, 4, 150), np.linalg.qr(rng.normal(size=(150, 150)))[0]
+    weights = np.geomspace(1, 100, 150)
+    r = jaxgd.minimize(
+        lambda x: 1 + weights @ (rotation @ (x * units - 1)) ** 2, np.zeros(150), bounds=bounds
+    )
+    assert r.success
+    assert_allclose(r.x * units, 1, atol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", ["float64", "float32"])
+def test_many_variables_from_the_exact_answer(dtype):
+    s = np.logspace(-1, 1, 101, dtype=dtype)
+    assert jaxgd.minimize(lambda w: jnp.sum((s * w - 1) ** 2), 1 / s).success
+
+
+@pytest.mark.parametrize("dtype", ["float64", "float32"])
+def test_collinear_variables_are_not_dragged_along(dtype):
+    rng = np.random.default_rng(0)
+    features = rng.normal(size=(200, 200, 5)).astype(dtype)
+    features[..., 1] = features[..., 0] + features[..., 2]
+    labels = np.sign(features[..., 0] + rng.logistic(size=(200, 200))).astype(dtype)
+    solve = jaxgd.batch(
+        lambda start, x, y: jaxgd.minimize(lambda w: jnp.logaddexp(0, -y * (x @ w)).sum(), start)
+    )
+    cold = solve(np.zeros((200, 5), dtype), features, labels)
+    for r in (cold, solve(cold.x, features, labels)):
+        assert r.success.all()
+        assert np.abs(r.x).max() < 10

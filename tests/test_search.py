@@ -117,3 +117,8 @@ def test_swarm_without_polish_settles_at_a_minimum_of_zero():
     r = particle_swarm(lambda z: (z - 1) ** 2, (0, 3), polish=False)
     assert r.success
     assert_allclose(r.x, 1, atol=1e-5)
+
+
+def test_multistart_with_a_penalty():
+    m = multistart(lambda x: (x**2 - 4) ** 2, [1.0, -1.0], prox=jaxgd.prox.l1(0.1))
+    assert_allclose(np.abs(m.minima.x), [np.roots([4, 0, -16, 0.1]).max()] * 2, rtol=1e-6)

@@ -147,3 +147,27 @@ def test_validation_loss_of_nan_is_no_success():
     with pytest.warns(ConvergenceWarning, match="validation loss"):
         t = train(loss, START, DATA, validation=(X, DATA[1] * np.nan), patience=3, epochs=20)
     assert t.status == Status.NON_FINITE
+
+
+def test_model_state_of_nan_is_no_success():
+    def spread(w, batch, model_state):
+        return loss(w, batch), model_state + jnp.var(batch[1], ddof=1)
+
+    with pytest.warns(ConvergenceWarning):
+        t = train(spread, START, DATA, batch_size=23, model_state=0.0)  # the last batch has 1 row
+    assert np.isfinite(t.model_state)
+
+
+def test_resume_with_other_options_is_refused():
+    t = train(loss, START, DATA)
+    with pytest.raises(ValueError, match="resume needs validation"):
+        train(loss, START, DATA, resume=t, validation=DATA)
+    with pytest.raises(ValueError, match="dtype"):
+        train(loss, np.zeros(3), DATA, resume=t)
+
+
+def test_state_or_aux_of_the_wrong_form_is_refused():
+    with pytest.raises(ValueError, match="kinds of number"):
+        train(lambda w, _, model_state: (w**2, model_state / 2), 1.0, X, model_state=np.array(0))
+    with pytest.raises(ValueError, match="aux of means"):
+        train(lambda w, batch: (w**2, batch), 1.0, X, has_aux=True)

@@ -130,15 +130,20 @@ def _terms(outcome: Outcome) -> Array:
 
 def curves_up(task: Task, outcome: Outcome) -> Array:
     """Whether a probe met more upward curvature than the rounding of the gradient would give."""
-    step = outcome.step
-    rounding = 100 * task.eps * _terms(outcome) * length(step.delta)
+    step, terms, value = outcome.step, _terms(outcome), jnp.abs(outcome.now.value)
+    # From a warm start the value has not fallen, and is the only guide.
+    terms = jnp.where(terms > 100 * task.eps * value, terms, value)
+    rounding = 100 * task.eps * terms * length(step.delta)
     return (step.curvature > 0) & (step.curvature * outcome.scales.reach >= rounding)
 
 
-def _lengthening(task: Task, step: Step) -> Array:
+def _lengthening(task: Task, outcome: Outcome) -> Array:
     """For a probe that met no upward curvature: enough for its drop to show, and not far more."""
+    step, reach = outcome.step, outcome.scales.reach
     enough = jnp.sqrt(30 * noise(step.before.value, task.eps) / -step.curvature)
-    return jnp.where(step.curvature < 0, jnp.clip(enough, 3, 100), 100)
+    factor = jnp.where(step.curvature < 0, jnp.clip(enough, 3, 100), 100)
+    # Far beyond x the value is rounded more coarsely, which would pass for a drop.
+    return jnp.where(reach > 0, jnp.minimum(factor, reach / length(step.delta)), factor)
 
 
 def probe(
@@ -163,13 +168,16 @@ def probe(
 
 
 def repeated(
-    task: Task, root: Array, last: Search, way: Array, step: Step, change: Array
+    task: Task, root: Array, last: Search, way: Array, outcome: Outcome, change: Array
 ) -> tuple[Search, Array]:
     """The last probe, further out. `change` is Zᵀ times what it did to the gradient."""
+    step = outcome.step
     # A saddle such as that of xy is flat along each dormant axis, so turn to where it pulled.
     turn = jnp.where(step.slope == 0, reciprocal(length(change)), 0)
     way = _inward(task, step.before.x, way - turn * change)
-    alpha = last.alpha * jnp.where((turn > 0) & (step.curvature == 0), 1, _lengthening(task, step))
+    alpha = last.alpha * jnp.where(
+        (turn > 0) & (step.curvature == 0), 1, _lengthening(task, outcome)
+    )
     return Search(dot(root, way), alpha, last.rejections + 1), way
 
 
@@ -191,7 +199,7 @@ def stir(task: Task, outcome: Outcome, count: Array) -> tuple[Search, Array]:
     way = _inward(task, now.x, jnp.where(dormant, way, 0))
     distance = jnp.where(
         count > 0,
-        length(step.delta) * jnp.where(step.curvature > 0, 1, _lengthening(task, step)),
+        length(step.delta) * jnp.where(step.curvature > 0, 1, _lengthening(task, outcome)),
         task.eps**0.5 * jnp.where(reach > 0, reach, 1),
     )
     alpha = distance / length(way)

@@ -119,7 +119,7 @@ class BFGS(LineSearchMethod):
             return probe(task, root, probe_way, outcome, size, near.settled)
 
         def again() -> tuple[Search, Array]:
-            return repeated(task, root, last, state.way, outcome.step, change)
+            return repeated(task, root, last, state.way, outcome, change)
 
         branch = jnp.where(audit.is_probing(n), 2 + repeat, backtracking & ~advance)
         search, way = lax.switch(branch, (onward, back, examine, again))

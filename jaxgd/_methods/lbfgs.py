@@ -1,4 +1,4 @@
-"""Limited-memory BFGS in compact form: two passes over the history per step."""
+"""Limited-memory BFGS in compact form, on a diagonal that learns the scale of each variable."""
 
 import math
 import numbers
@@ -18,21 +18,22 @@ from .base import Outcome, Proposal
 from .line_search import LineSearchMethod, Search
 
 
-class Pairs(NamedTuple):
-    """Small products of the stored steps S and gradient changes Y. An empty slot is all zeros."""
+class Memory(NamedTuple):
+    """The recent steps S and changes of gradient Y, as rows in a ring."""
 
+    steps: Array
+    changes: Array
     inverse: Array
-    """The inverse of the triangle of SᵀY in which each step is no newer than the change."""
-    yy: Array
-    sy: Array
+    """The inverse of the triangle of SYᵀ in which each step is no newer than the change."""
+    curvatures: Array
+    """The diagonal of SYᵀ."""
+    along: Array
+    """S times the gradient."""
+    diagonal: Array
 
 
 class State(NamedTuple):
-    history: Array
-    """Rows 2i and 2i + 1 are a step and its change of gradient, in a ring."""
-    pairs: Pairs
-    along: Array
-    """The history times the gradient."""
+    memory: Memory | None
     stored: Array
     gamma: Array
     softest: Array
@@ -52,8 +53,9 @@ class State(NamedTuple):
 class LBFGS(LineSearchMethod):
     """Limited-memory BFGS, for many variables.
 
-    It steps along −H∇f, where H is γI changed by the BFGS updates of the last `memory` steps, and
-    γ = sᵀy / yᵀy for the latest step s and change of gradient y. It holds 2·`memory`·n numbers.
+    It steps along −H∇f, where H is γD changed by the BFGS updates of the last `memory` steps, and
+    γ = sᵀy / yᵀDy for the latest step s and change of gradient y. The diagonal D learns the scale
+    of each variable from all the steps. It holds 2·`memory`·n numbers.
 
     >>> import jax.numpy as jnp, numpy as np, jaxgd
     >>> f = lambda x: jnp.sum(jnp.cosh(x - 1))
@@ -74,12 +76,11 @@ class LBFGS(LineSearchMethod):
         return 2 * self.memory * n + 4 * self.memory**2
 
     def init(self, task: Task) -> State:
-        x, m = task.start, max(self.memory, 1)
-        square, one = jnp.zeros((m, m), x.dtype), jnp.ones((), x.dtype)
+        x, m = task.start, self.memory
+        one, vector = jnp.ones((), x.dtype), jnp.zeros(m, x.dtype)
+        rows, square = jnp.zeros((m, len(x)), x.dtype), jnp.zeros((m, m), x.dtype)
         return State(
-            history=jnp.zeros((2 * m, len(x)), x.dtype),
-            pairs=Pairs(square, square, jnp.zeros(m, x.dtype)),
-            along=jnp.zeros(2 * m, x.dtype),
+            memory=Memory(rows, rows, square, vector, vector, jnp.ones_like(x)) if m else None,
             stored=jnp.int32(0),
             gamma=one,
             softest=one,
@@ -112,17 +113,32 @@ class LBFGS(LineSearchMethod):
         gamma = jnp.where(restart, rate * steepness, state.gamma)
         grad *= unit
         step, change = outcome.step.delta, task.free(now, now.grad - before.grad) * unit
-        sy, yy = dot(step, change), dot(change, change)
+        memory = state.memory
+        sy, yy = dot(step, change), dot(change, memory.diagonal * change if memory else change)
         learned = outcome.accepted & ~restart & (sy > 0) & (yy > 0)
         gamma = jnp.where(learned, sy / yy, gamma)
-        count = jnp.where(restart, 0, state.stored + learned)
-        state = state._replace(
-            pairs=Pairs(*(jnp.where(restart, 0, part) for part in state.pairs)), gamma=gamma
+        # From a start at the minimum no step is accepted, so the first trial must give the scale.
+        overshoot = outcome.step.curvature / -outcome.step.slope / state.search.alpha
+        is_first_trial = (now.value == scales.first_value) & (state.search.rejections == 0)
+        gamma /= jnp.where(
+            is_first_trial & ~outcome.accepted & (overshoot > 1) & (overshoot < jnp.inf),
+            overshoot,
+            1,
         )
+        count = jnp.where(restart, 0, state.stored + learned)
         direction = -gamma * grad
-        if self.memory:
-            state = _remember(task, state, step, change, grad, learned)
-            direction = task.free(now, direction + _correction(state))
+        if memory:
+            diagonal = jnp.where(
+                learned, _rescaled(memory.diagonal, step, change, yy), memory.diagonal
+            )
+            memory = memory._replace(
+                inverse=jnp.where(restart, 0, memory.inverse),
+                diagonal=jnp.where(fresh, 1, diagonal),
+            )
+            memory = _remember(
+                task, memory, state.stored % self.memory, step, change, grad, learned
+            )
+            direction = task.free(now, _direction(memory, gamma, grad))
 
         # With no memory, γ alone must stand for the softest direction too.
         softest = jnp.maximum(gamma, jnp.where(count > 1, 0.97 * state.softest, 0))
@@ -138,7 +154,8 @@ class LBFGS(LineSearchMethod):
         since_flattest = jnp.where(steepness < 0.9 * state.flattest, 0, state.since_flattest + 1)
         flattest = jnp.where(since_flattest == 0, steepness, state.flattest)
         fruitless = jnp.minimum(scales.idle, since_flattest)
-        stuck = (failed & ~restart) | (fruitless >= jnp.where(close, 5, 50))
+        is_short = length(direction) <= task.eps**0.4 * scales.reach
+        stuck = (failed & ~restart) | (fruitless >= jnp.where(close & is_short, 5, 50))
 
         concave = outcome.accepted & ~fresh & ~learned
         onward = line_search.begin(direction, state.search, outcome, concave)
@@ -155,49 +172,49 @@ class LBFGS(LineSearchMethod):
                 settled, lambda: stir(task, outcome, stirs), lambda: (search, False)
             )
             stirs, settled, stuck = stirs + stirring, settled & ~stirring, stuck & ~stirring
-        state = state._replace(
-            stirs=stirs,
-            stored=count,
-            softest=softest,
-            unit=unit,
-            search=search,
-            was_settled=was_settled,
-            flattest=flattest,
-            since_flattest=since_flattest,
+        state = State(
+            memory,
+            count,
+            gamma,
+            softest,
+            unit,
+            search,
+            was_settled,
+            flattest,
+            since_flattest,
+            stirs,
         )
         near = Nearness(settled, close | is_flat)
         return state, Proposal(search.point(task, now.x), near, stuck)
 
 
+def _rescaled(diagonal: Array, step: Array, change: Array, yy: Array) -> Array:
+    """Half of Gilbert and Lemaréchal's update. The whole slows a problem that is well scaled."""
+    moved = jnp.square(step * reciprocal(length(step))) / diagonal
+    return diagonal / (1 + (diagonal * change * (change / yy) - moved / jnp.sum(moved)) / 2)
+
+
 def _remember(
-    task: Task, state: State, step: Array, change: Array, grad: Array, learned: Array
-) -> State:
+    task: Task, memory: Memory, slot: Array, step: Array, change: Array, grad: Array, learned: Array
+) -> Memory:
     """Replace the oldest pair, by nothing unless `learned`, and project the new gradient."""
-    m = len(state.pairs.sy)
-    slot, history = state.stored % m, state.history
-    for row, vector in ((2 * slot, step), (2 * slot + 1, change)):
-        history = put(history, jnp.where(learned, vector, 0), row)
-    along = dot(history, grad)
+    steps = put(memory.steps, jnp.where(learned, step, 0), slot)
+    changes = put(memory.changes, jnp.where(learned, change, 0), slot)
+    along = dot(steps, grad)
     # Without bounds, y is the difference of two gradients that are both projected already.
-    products = (dot(history, change) if task.box else along - state.along).reshape(m, 2)
+    products = dot(steps, change) if task.box else along - memory.along
 
-    here = jnp.arange(m) == slot
-    sy = jnp.where(learned, dot(step, change), 0)
-    inverse = jnp.where(here | here[:, None], 0, state.pairs.inverse)
-    column = (here - dot(inverse, products[:, 0])) * reciprocal(sy)
-    yy = jnp.where(learned, jnp.where(here, dot(change, change), products[:, 1]), 0)
-    pairs = Pairs(
-        jnp.where(here, column[:, None], inverse),
-        jnp.where(here, yy[:, None], jnp.where(here[:, None], yy, state.pairs.yy)),
-        jnp.where(here, sy, state.pairs.sy),
-    )
-    return state._replace(history=history, pairs=pairs, along=along)
+    here, curvature = jnp.arange(len(steps)) == slot, jnp.where(learned, dot(step, change), 0)
+    inverse = jnp.where(here | here[:, None], 0, memory.inverse)
+    column = (here - dot(inverse, products)) * reciprocal(curvature)
+    inverse = jnp.where(here, column[:, None], inverse)
+    curvatures = jnp.where(here, curvature, memory.curvatures)
+    return Memory(steps, changes, inverse, curvatures, along, memory.diagonal)
 
 
-def _correction(state: State) -> Array:
-    """What the pairs add to −γ∇f (Byrd, Nocedal and Schnabel's form)."""
-    (inverse, yy, sy), gamma = state.pairs, state.gamma
-    along_s, along_y = state.along.reshape(-1, 2).T
-    p = dot(inverse, along_s)
-    q = dot(sy * p + gamma * (dot(yy, p) - along_y), inverse)
-    return dot(jnp.stack([-q, gamma * p], axis=1).ravel(), state.history)
+def _direction(memory: Memory, gamma: Array, grad: Array) -> Array:
+    """−H∇f, in Byrd, Nocedal and Schnabel's form."""
+    p = dot(memory.inverse, memory.along)
+    rest = gamma * memory.diagonal * (grad - dot(p, memory.changes))
+    q = dot(memory.curvatures * p - dot(memory.changes, rest), memory.inverse)
+    return -(rest + dot(q, memory.steps))

@@ -146,9 +146,13 @@ def _rounding(task: Task, point: Point) -> Array:
 def _agreement(task: Task, state: State, step: Step) -> Array:
     length = _model(step.before).length
     actual = 1 - jnp.square(_model(step.trial).length / length)
-    return trust_region.agreement(
-        actual, state.predicted, 2 * _rounding(task, step.before) / length
-    )
+    noise = 2 * _rounding(task, step.before) / length
+    # Where rounding hides the gain, the slopes still show a step that overshoots.
+    by_slopes = -(step.slope + step.end_slope) / (2 * step.before.value)
+    is_hidden = (jnp.abs(actual) <= noise) & jnp.isfinite(by_slopes)
+    hidden = by_slopes, noise * jnp.sqrt(state.predicted)
+    actual, noise = select(is_hidden, hidden, (actual, noise))
+    return trust_region.agreement(actual, state.predicted, noise)
 
 
 def _digits(task: Task) -> float:
