@@ -66,27 +66,23 @@ def confirmed(near: Nearness, task: Task, point: Point, scales: Scales) -> Nearn
 
 def nearness(point: Point, step: Array, gain: Array, scales: Scales, eps: float) -> Nearness:
     """Judge the `step` to the minimum of an undamped model, and the `gain` that it predicts."""
-    x, size, drop = jnp.abs(point.x), jnp.abs(point.value), scales.first_value - point.value
-    sensitivity = dot(x, jnp.abs(point.grad))
+    size, drop, distance = jnp.abs(point.value), scales.first_value - point.value, length(step)
+    is_short, is_last = distance <= eps**0.45 * scales.reach, gain <= eps * drop
 
-    def judge() -> Nearness:
-        distance = length(step)
-        settled = (
-            ((gain <= eps * size) & (distance <= max(1e-8, 100 * eps) * scales.reach))
-            # Where the minimum is 0 the gain is never small beside the value, so look at x ...
-            | every(jnp.abs(step) <= eps**0.8 * x)
-            # ... and where x is 0 too, only the way that we came gives a scale.
-            | ((gain <= eps**3 * drop) & (distance <= eps * scales.reach))
-        )
-        is_short = distance <= eps**0.45 * scales.reach
-        close = (
-            (gain <= eps**0.7 * size)
-            # The gain is no more than rounding x would change.
-            | ((gain <= 8 * eps * sensitivity) & ((gain <= eps * drop) | is_short))
-            | every(jnp.abs(step) <= eps**0.45 * x)
-            | ((gain <= eps * drop) & is_short)
-        )
-        return Nearness(settled, settled | close)
+    def by_entries() -> Nearness:
+        x = jnp.abs(point.x)
+        is_rounding = gain <= 8 * eps * dot(x, jnp.abs(point.grad))  # what rounding x would change
+        close = every(jnp.abs(step) <= eps**0.45 * x) | is_rounding
+        return Nearness(every(jnp.abs(step) <= eps**0.8 * x), close)
 
-    could_pass = gain <= eps**0.45 * (size + sensitivity) + eps * jnp.abs(drop)
-    return lax.cond(could_pass, judge, lambda: Nearness(jnp.bool_(False), jnp.bool_(False)))
+    no = jnp.bool_(False)
+    entries = lax.cond(is_short | is_last, by_entries, lambda: Nearness(no, no))
+    settled = (
+        ((gain <= eps * size) & (distance <= max(1e-8, 100 * eps) * scales.reach))
+        # Where the minimum is 0 the gain is never small beside the value, so look at x ...
+        | entries.settled
+        # ... and where x is 0 too, only the way that we came gives a scale.
+        | ((gain <= eps**3 * drop) & (distance <= eps * scales.reach))
+    )
+    close = (gain <= eps**0.7 * size) | entries.close | (is_last & is_short)
+    return Nearness(settled, settled | close)

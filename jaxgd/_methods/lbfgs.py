@@ -128,12 +128,13 @@ class LBFGS(LineSearchMethod):
         count = jnp.where(restart, 0, state.stored + learned)
         direction = -gamma * grad
         if memory:
-            diagonal = jnp.where(
-                learned, _rescaled(memory.diagonal, step, change, yy), memory.diagonal
+            # Among very many variables the scales emerge slowly, so an easy problem skips the work.
+            rescales = learned & (count > min(len(grad) // 100, 100))
+            diagonal = lax.cond(
+                rescales, _rescaled, lambda same, *_: same, memory.diagonal, step, change, yy
             )
             memory = memory._replace(
-                inverse=jnp.where(restart, 0, memory.inverse),
-                diagonal=jnp.where(fresh, 1, diagonal),
+                inverse=jnp.where(restart, 0, memory.inverse), diagonal=diagonal
             )
             memory = _remember(
                 task, memory, state.stored % self.memory, step, change, grad, learned
@@ -191,7 +192,8 @@ class LBFGS(LineSearchMethod):
 def _rescaled(diagonal: Array, step: Array, change: Array, yy: Array) -> Array:
     """Half of Gilbert and Lemaréchal's update. The whole slows a problem that is well scaled."""
     moved = jnp.square(step * reciprocal(length(step))) / diagonal
-    return diagonal / (1 + (diagonal * change * (change / yy) - moved / jnp.sum(moved)) / 2)
+    moved *= 1 / lax.optimization_barrier(jnp.sum(moved))  # or XLA hands it all to a slow library
+    return diagonal / (1 + (diagonal * change * (change / yy) - moved) / 2)
 
 
 def _remember(
