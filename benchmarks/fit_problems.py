@@ -132,6 +132,18 @@ def doublet_by_hand(x, p, f, jacobian):
             jacobian[i, k + 2] = jacobian[i, k + 1] * z
 
 
+def recovery(p, x):
+    return p[0] * (1 - p[1] * jnp.exp(-x / p[2]))
+
+
+def recovery_by_hand(x, p, f, jacobian):
+    for i in range(len(f)):
+        e = math.exp(-x[i, 0] / p[2])
+        f[i] = p[0] * (1 - p[1] * e)
+        jacobian[i, 0], jacobian[i, 1] = 1 - p[1] * e, -p[0] * e
+        jacobian[i, 2] = -p[0] * p[1] * e * x[i, 0] / (p[2] * p[2])
+
+
 @dataclass
 class Problem:
     model: Callable
@@ -209,7 +221,6 @@ PROBLEMS = {
         4096,
         noise=0.03,
     ),
-    # Added after the tuning was over.
     "saturation, 3 × 50": Problem(
         saturation, saturation_by_hand, grid(0.1, 20, 50), [10, 2, 1], [3, 0.8, 0.5], 32_768
     ),
@@ -220,5 +231,9 @@ PROBLEMS = {
         [5, -2, 1, 4, 2.5, 0.8, 1, 0],
         [1, 0.3, 0.2] * 2 + [0.5, 0.05],
         4096,
+    ),
+    # Added after the tuning was over.
+    "inversion recovery, 3 × 37": Problem(
+        recovery, recovery_by_hand, grid(0.05, 6, 37), [8, 1.8, 1.2], [2, 0.2, 0.4], 32_768
     ),
 }

@@ -52,6 +52,23 @@ def springs(x):
     return 5 * jnp.sum((lengths - 1) ** 2) + jnp.sum(beads[:, 1])
 
 
+def beale(x):
+    return (
+        jnp.sum(
+            (
+                np.array([1.5, 2.25, 2.625], x.dtype)
+                - x[0] * (1 - jnp.stack([x[1], x[1] ** 2, x[1] ** 3]))
+            )
+            ** 2
+        )
+        + x @ x / 100
+    )
+
+
+def rope(x):
+    return jnp.sum(jnp.sqrt(1 + (x[1:] - x[:-1]) ** 2)) + jnp.sum(jnp.cosh(x - 0.5)) / 4
+
+
 # The function, its variables, the half width of the box of starts, and their number.
 PROBLEMS = {
     "sin x + sin(10x/3)": (wavy, 1, 5, 16_384),
@@ -61,9 +78,11 @@ PROBLEMS = {
     "double wells, 50": (double_wells, 50, 2, 512),
     "three bumps, 3": (three_bumps, 3, 2, 16_384),
     "soft maximum, 20": (soft_maximum, 20, 1, 1024),
-    # Added after the tuning was over.
     "Himmelblau, 2": (himmelblau, 2, 5, 16_384),
     "springs, 8": (springs, 8, 2, 4096),
+    # Added after the tuning was over.
+    "Beale with a ridge, 2": (beale, 2, 2, 16_384),
+    "rope, 32": (rope, 32, 2, 1024),
 }
 
 

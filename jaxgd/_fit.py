@@ -1,124 +1,31 @@
-"""`fit`: a model and data become a least-squares job, whose end has error bars."""
+"""`fit`: check a model, data and a start, and make a job of them."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from . import _covariance, _precision, _settings
+from . import _precision, _settings
 from ._arguments import explained
-from ._bounds import Box
 from ._data import refuse_misaligned
 from ._fit_result import FitResult
-from ._linalg import every
+from ._fitting import Fitting
 from ._loop import Solution
-from ._losses import Loss, Poisson, Robust, check_loss
+from ._losses import check_loss
 from ._methods.lm import LevenbergMarquardt
-from ._objective import Point, Squares, Traits
 from ._observations import Observations, clean_predictor, shaped_like_y
 from ._params import Parameters
 from ._precision import Precision
 from ._predictors import Model, call_with_indices, read_predictors, with_fewest_indices
-from ._pytree import PyTree, is_array, is_traced, record, static
+from ._pytree import PyTree, is_array, is_traced
 from ._settings import Options
 from ._snapshot import reuse
-from ._status import Status
-from ._task import Settings, Task
 from ._trace import Traced, restore, run_traced, shape_of, trace
 from .prox import Prox
-
-
-class Report(NamedTuple):
-    stderr: list[Array]
-    root: Array
-    chi2: Array
-    dof: Array
-    at_bound: list[Array]
-
-
-@record
-class Fitting:
-    settings: Settings
-    model: Traced
-    """(leaves, x) -> an array shaped like y"""
-    x: list[Any]
-    data: Observations
-    loss_scale: Any
-    loss: str = static()
-    known_noise: bool = static()
-
-    @property
-    def work(self) -> float:
-        return self.model.program.work * self.settings.layout.size
-
-    def residuals(self, x: Array) -> Array:
-        prediction = self.model(self.settings.layout.unflatten(x), self.x)
-        return self.data.residuals(prediction).astype(x.dtype)
-
-    def dof(self, box: Box | None) -> Array:
-        n = self.settings.layout.size
-        return jnp.sum(self.data.present(), dtype=jnp.int32) - (
-            n if box is None else jnp.sum(~box.fixed, dtype=jnp.int32)
-        )
-
-    def task(self) -> Task:
-        dtype, loss = self.settings.layout.dtype, Loss()
-        if self.loss == "poisson":
-            loss = Poisson(jnp.where(self.data.missing(), 0, self.data.y).ravel().astype(dtype))
-        elif self.loss != "linear":
-            loss = Robust(self.loss, self.loss_scale)
-        task = Task.of(
-            Squares(self.residuals, loss, Traits.of(self.model, self.settings.layout)),
-            self.settings,
-        )
-        faulty = ~every(~functools.reduce(jnp.logical_or, self.data.faults().values()).ravel())
-        status = jnp.where(self.dof(task.box) < 0, Status.TOO_FEW_POINTS, task.status)
-        return dataclasses.replace(
-            task, status=jnp.where(faulty, Status.BAD_INPUT, status).astype(jnp.int32)
-        )
-
-    def report(self, task: Task, end: Point, status: Array) -> Report:
-        layout, x, dof = self.settings.layout, end.x, self.dof(task.box)
-        objective, model, nowhere = (
-            cast(Squares, task.objective),
-            end.model,
-            jnp.zeros(len(end.x), bool),
-        )
-        held = task.box.holds(x, end.grad) if task.box else nowhere
-        at_bound = task.box.touches(x) & ~task.box.fixed if task.box else nowhere
-        robust = objective.loss if isinstance(objective.loss, Robust) else None
-        if model is None or robust:
-            plain = Squares(self.residuals, Loss(), objective.traits) if robust else objective
-            model = plain.linearise(
-                x, Box(jnp.where(held, x, -jnp.inf), jnp.where(held, x, jnp.inf)), careful=True
-            ).model
-        assert model is not None
-
-        known = self.known_noise
-        sigma = (
-            jnp.ones((), x.dtype)
-            if known
-            else model.length / jnp.sqrt(jnp.maximum(dof, 1).astype(x.dtype))
-        )
-        if robust:
-            sigma = robust.sigma(self.residuals(x), self.data.present(), dof, known)
-        stderr, root = _covariance.from_jacobian(model, ~held, sigma, task.eps)
-        stderr = jnp.where(held, 0, jnp.where(known | (dof > 0), stderr, jnp.inf))
-        converged = status == Status.CONVERGED
-        stderr = jnp.where(at_bound | ~converged, jnp.nan, stderr)
-        chi2 = 2 * (objective.value(x) if self.settings.prox else end.value)
-        return Report(
-            layout.unflatten(stderr),
-            jnp.where(converged, root, 0),
-            chi2,
-            jnp.maximum(dof, 0),
-            layout.unflatten_mask(at_bound),
-        )
 
 
 class FitOptions(NamedTuple):
