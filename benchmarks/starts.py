@@ -53,16 +53,8 @@ def springs(x):
 
 
 def beale(x):
-    return (
-        jnp.sum(
-            (
-                np.array([1.5, 2.25, 2.625], x.dtype)
-                - x[0] * (1 - jnp.stack([x[1], x[1] ** 2, x[1] ** 3]))
-            )
-            ** 2
-        )
-        + x @ x / 100
-    )
+    powers = jnp.stack([x[1], x[1] ** 2, x[1] ** 3])
+    return jnp.sum((np.array([1.5, 2.25, 2.625], x.dtype) - x[0] * (1 - powers)) ** 2) + x @ x / 100
 
 
 def rope(x):

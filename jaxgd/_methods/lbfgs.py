@@ -32,19 +32,33 @@ class Memory(NamedTuple):
     diagonal: Array
 
 
-class State(NamedTuple):
+class Model(NamedTuple):
     memory: Memory | None
     stored: Array
     gamma: Array
-    softest: Array
-    """The largest recent γ."""
     unit: Array
     """Gradients are multiplied by this, which keeps their squares in range."""
+
+
+class Record(NamedTuple):
+    """A long sum soon hides each step's gain in rounding, while the gradient still shows it."""
+
+    steepness: Array
+    """The length of the shortest gradient so far."""
+    age: Array
+
+    def after(self, steepness: Array) -> "Record":
+        is_broken = steepness < 0.9 * self.steepness
+        return select(is_broken, Record(steepness, jnp.int32(0)), self._replace(age=self.age + 1))
+
+
+class State(NamedTuple):
+    model: Model
     search: Search
+    softest: Array
+    """The largest recent γ."""
     was_settled: Array
-    flattest: Array
-    """The shortest gradient so far."""
-    since_flattest: Array
+    flattest: Record
     stirs: Array
     """How many steps off a supposed minimum have been tried."""
 
@@ -79,89 +93,41 @@ class LBFGS(LineSearchMethod):
         x, m = task.start, self.memory
         one, vector = jnp.ones((), x.dtype), jnp.zeros(m, x.dtype)
         rows, square = jnp.zeros((m, len(x)), x.dtype), jnp.zeros((m, m), x.dtype)
-        return State(
-            memory=Memory(rows, rows, square, vector, vector, jnp.ones_like(x)) if m else None,
-            stored=jnp.int32(0),
-            gamma=one,
-            softest=one,
-            unit=one,
-            search=Search.empty(x),
-            was_settled=jnp.bool_(False),
-            flattest=one * jnp.inf,
-            since_flattest=jnp.int32(0),
-            stirs=jnp.int32(0),
-        )
+        memory = Memory(rows, rows, square, vector, vector, jnp.ones_like(x)) if m else None
+        count = jnp.int32(0)
+        model, flattest = Model(memory, count, one, one), Record(one * jnp.inf, count)
+        return State(model, Search.empty(x), one, jnp.bool_(False), flattest, count)
 
     def propose(self, task: Task, state: State, outcome: Outcome) -> tuple[State, Proposal]:
-        before, now, scales = outcome.step.before, outcome.now, outcome.scales
+        now, scales = outcome.now, outcome.scales
         failed = lax.cond(
             outcome.accepted,
             lambda: jnp.bool_(False),
             lambda: line_search.has_failed(task, state.search, outcome.step),
         )
         fresh = outcome.first | (outcome.accepted & (state.stirs > 0))
-        restart = fresh | (failed & (state.stored > 0))
-
-        grad = task.free(now, now.grad)
-        steepness = length(grad)
-        unit = jnp.where(restart, reciprocal(steepness), state.unit)
-        rate = lax.cond(
-            fresh,
-            lambda: line_search.first_rate(task, now),
-            lambda: state.gamma * state.unit,
-        )
-        gamma = jnp.where(restart, rate * steepness, state.gamma)
-        grad *= unit
-        step, change = outcome.step.delta, task.free(now, now.grad - before.grad) * unit
-        memory = state.memory
-        sy, yy = dot(step, change), dot(change, memory.diagonal * change if memory else change)
-        learned = outcome.accepted & ~restart & (sy > 0) & (yy > 0)
-        gamma = jnp.where(learned, sy / yy, gamma)
-        # From a start at the minimum no step is accepted, so the first trial must give the scale.
-        overshoot = outcome.step.curvature / -outcome.step.slope / state.search.alpha
-        is_first_trial = (now.value == scales.first_value) & (state.search.rejections == 0)
-        gamma /= jnp.where(
-            is_first_trial & ~outcome.accepted & (overshoot > 1) & (overshoot < jnp.inf),
-            overshoot,
-            1,
-        )
-        count = jnp.where(restart, 0, state.stored + learned)
-        direction = -gamma * grad
-        if memory:
-            # Among very many variables the scales emerge slowly, so an easy problem skips the work.
-            rescales = learned & (count > min(len(grad) // 100, 100))
-            diagonal = lax.cond(
-                rescales, _rescaled, lambda same, *_: same, memory.diagonal, step, change, yy
-            )
-            memory = memory._replace(
-                inverse=jnp.where(restart, 0, memory.inverse), diagonal=diagonal
-            )
-            memory = _remember(
-                task, memory, state.stored % self.memory, step, change, grad, learned
-            )
-            direction = task.free(now, _direction(memory, gamma, grad))
+        restart = fresh | (failed & (state.model.stored > 0))
+        model, direction, learned = _learn(task, state, outcome, fresh, restart)
 
         # With no memory, γ alone must stand for the softest direction too.
-        softest = jnp.maximum(gamma, jnp.where(count > 1, 0.97 * state.softest, 0))
-        way = direction if self.memory else -softest * grad
+        softest = jnp.maximum(model.gamma, jnp.where(model.stored > 1, 0.97 * state.softest, 0))
+        grad = task.free(now, now.grad)
+        way = direction if self.memory else -softest * (grad * model.unit)
         near = nearness(now, way, jnp.abs(dot(now.grad, way)) / 2, scales, task.eps)
         near = confirmed(near, task, now, scales)
-        is_flat = steepness == 0
         # One short step may be luck, since the model knows few directions; two are evidence.
         settled = near.settled & learned & state.was_settled
         was_settled = jnp.where(learned, near.settled, state.was_settled)
-        close = near.close & ((count > 0) | failed)
-        # A long sum soon hides each step's gain in rounding, while the gradient still shows it.
-        since_flattest = jnp.where(steepness < 0.9 * state.flattest, 0, state.since_flattest + 1)
-        flattest = jnp.where(since_flattest == 0, steepness, state.flattest)
-        fruitless = jnp.minimum(scales.idle, since_flattest)
+        close, is_flat = near.close & ((model.stored > 0) | failed), length(grad) == 0
+        flattest = state.flattest.after(length(grad))
         is_short = length(direction) <= task.eps**0.4 * scales.reach
-        stuck = (failed & ~restart) | (fruitless >= jnp.where(close & is_short, 5, 50))
+        fruitless = jnp.minimum(scales.idle, flattest.age) >= jnp.where(close & is_short, 5, 50)
+        stuck = (failed & ~restart) | fruitless
 
         concave = outcome.accepted & ~fresh & ~learned
         onward = line_search.begin(direction, state.search, outcome, concave)
         # Where the curvature dies away, the model's minimum may be only an inflection, as in x³.
-        overshoots = learned & near.settled & ~state.was_settled & (gamma > state.softest)
+        overshoots = learned & near.settled & ~state.was_settled & (model.gamma > state.softest)
         onward = onward._replace(alpha=onward.alpha * jnp.where(overshoots, 8, 1))
         back = line_search.backtrack(task, state.search, outcome.step)
         search = select(outcome.accepted | restart, onward, back)
@@ -173,20 +139,40 @@ class LBFGS(LineSearchMethod):
                 settled, lambda: stir(task, outcome, stirs), lambda: (search, False)
             )
             stirs, settled, stuck = stirs + stirring, settled & ~stirring, stuck & ~stirring
-        state = State(
-            memory,
-            count,
-            gamma,
-            softest,
-            unit,
-            search,
-            was_settled,
-            flattest,
-            since_flattest,
-            stirs,
-        )
-        near = Nearness(settled, close | is_flat)
-        return state, Proposal(search.point(task, now.x), near, stuck)
+        state = State(model, search, softest, was_settled, flattest, stirs)
+        return state, Proposal(search.point(task, now.x), Nearness(settled, close | is_flat), stuck)
+
+
+def _learn(
+    task: Task, state: State, outcome: Outcome, fresh: Array, restart: Array
+) -> tuple[Model, Array, Array]:
+    """The model after this trial, its step from the current point, and whether it gained a pair."""
+    now, step, (memory, stored, gamma, unit) = outcome.now, outcome.step, state.model
+    grad = task.free(now, now.grad)
+    rate = lax.cond(fresh, lambda: line_search.first_rate(task, now), lambda: gamma * unit)
+    gamma, unit = select(restart, (rate * length(grad), reciprocal(length(grad))), (gamma, unit))
+    grad, change = grad * unit, task.free(now, now.grad - step.before.grad) * unit
+    sy, yy = dot(step.delta, change), dot(change, memory.diagonal * change if memory else change)
+    learned = outcome.accepted & ~restart & (sy > 0) & (yy > 0)
+
+    # From a start at the minimum no step is accepted, so the first trial must give the scale.
+    excess = step.curvature / -step.slope / state.search.alpha
+    is_first_trial = (now.value == outcome.scales.first_value) & (state.search.rejections == 0)
+    was_too_long = is_first_trial & ~outcome.accepted & (excess > 1) & (excess < jnp.inf)
+    gamma = jnp.where(learned, sy / yy, jnp.where(was_too_long, gamma / excess, gamma))
+    count = jnp.where(restart, 0, stored + learned)
+    if memory is None:
+        return Model(None, count, gamma, unit), -gamma * grad, learned
+
+    # Among very many variables the scales emerge slowly, so an easy problem skips that work.
+    rescales = learned & (count > min(len(grad) // 100, 100))
+    diagonal = lax.cond(
+        rescales, _rescaled, lambda same, *_: same, memory.diagonal, step.delta, change, yy
+    )
+    memory = memory._replace(inverse=jnp.where(restart, 0, memory.inverse), diagonal=diagonal)
+    memory = _remember(task, memory, stored % len(memory.steps), step.delta, change, grad, learned)
+    direction = task.free(now, _direction(memory, gamma, grad))
+    return Model(memory, count, gamma, unit), direction, learned
 
 
 def _rescaled(diagonal: Array, step: Array, change: Array, yy: Array) -> Array:
