@@ -393,16 +393,19 @@ def test_float32_saddle_under_a_constant():
     assert np.all(jaxgd.batch(lowest)(hessians) < 9.9)
 
 
+@pytest.mark.parametrize(("dtype", "slack"), [("float64", 1e-5), ("float32", 0.02)])
 @pytest.mark.parametrize("bounds", [None, (0, np.inf)])
-def test_many_variables_in_very_different_units(bounds):
+def test_many_variables_in_very_different_units(bounds, dtype, slack):
     rng = np.random.default_rng(0)
     units, rotation = 10 ** rng.uniform(-4, 4, 150), np.linalg.qr(rng.normal(size=(150, 150)))[0]
     weights = np.geomspace(1, 100, 150)
     r = jaxgd.minimize(
-        lambda x: 1 + weights @ (rotation @ (x * units - 1)) ** 2, np.zeros(150), bounds=bounds
+        lambda x: 1 + weights @ (rotation @ (x * units - 1)) ** 2,
+        np.zeros(150, dtype),
+        bounds=bounds,
     )
     assert r.success
-    assert_allclose(r.x * units, 1, atol=1e-5)
+    assert_allclose(r.x * units, 1, atol=slack)
 
 
 @pytest.mark.parametrize("dtype", ["float64", "float32"])

@@ -6,7 +6,8 @@ vector. They cannot remove that vector's part along a flat or downward direction
 nearly all of it, there is no such direction.
 
 A variable is dormant if the gradient has never moved it: it is unused, or a symmetry holds it on a
-saddle. Those are kept out of the survey, which would drag them along. L-BFGS probes only those.
+saddle. Those are kept out of the survey, which would drag them along. L-BFGS probes only those,
+and those that lag because their units are small.
 """
 
 from typing import NamedTuple
@@ -205,3 +206,20 @@ def stir(task: Task, outcome: Outcome, count: Array) -> tuple[Search, Array]:
     alpha = distance / length(way)
     is_worth_it = (count < _MOST_STIRS) & ((count == 0) | (length(resistance) > 0))
     return Search(way, alpha, jnp.int32(0)), is_worth_it & jnp.isfinite(alpha)
+
+
+def guessed_inverse(outcome: Outcome, peak: Array) -> Array:
+    """The inverse curvatures, if each variable's `peak` slope gave an equal share of the drop."""
+    drop = jnp.abs(outcome.scales.first_value - outcome.now.value)
+    return drop / len(peak) * reciprocal(peak) * reciprocal(peak)
+
+
+def catch_up(task: Task, outcome: Outcome, peak: Array) -> tuple[Search, Array]:
+    """A step in the variables whose slope has not fallen, and whether it could gain anything."""
+    now = outcome.now
+    way = -guessed_inverse(outcome, peak) * task.free(now, now.grad)
+    visible = 30 * (
+        noise(now.value, task.eps) + task.eps * (outcome.scales.first_value - now.value)
+    )
+    alpha = visible / -dot(now.grad, way)
+    return Search(way, alpha, jnp.int32(0)), (alpha > 0) & (alpha < 1)

@@ -13,7 +13,7 @@ from .._pytree import record, select, static
 from .._stopping import Nearness, confirmed, nearness
 from .._task import Task
 from . import line_search
-from .audit import stir
+from .audit import catch_up, guessed_inverse, stir
 from .base import Outcome, Proposal
 from .line_search import LineSearchMethod, Search
 
@@ -30,6 +30,8 @@ class Memory(NamedTuple):
     along: Array
     """S times the gradient."""
     diagonal: Array
+    peak: Array
+    """The largest size that each entry of the gradient has had."""
 
 
 class Model(NamedTuple):
@@ -59,8 +61,8 @@ class State(NamedTuple):
     """The largest recent γ."""
     was_settled: Array
     flattest: Record
-    stirs: Array
-    """How many steps off a supposed minimum have been tried."""
+    check: Array
+    """The step off a supposed minimum that is on trial: 0 none, 1 `catch_up`, then the stirs."""
 
 
 @record
@@ -93,7 +95,11 @@ class LBFGS(LineSearchMethod):
         x, m = task.start, self.memory
         one, vector = jnp.ones((), x.dtype), jnp.zeros(m, x.dtype)
         rows, square = jnp.zeros((m, len(x)), x.dtype), jnp.zeros((m, m), x.dtype)
-        memory = Memory(rows, rows, square, vector, vector, jnp.ones_like(x)) if m else None
+        memory = (
+            Memory(rows, rows, square, vector, vector, jnp.ones_like(x), jnp.zeros_like(x))
+            if m
+            else None
+        )
         count = jnp.int32(0)
         model, flattest = Model(memory, count, one, one), Record(one * jnp.inf, count)
         return State(model, Search.empty(x), one, jnp.bool_(False), flattest, count)
@@ -105,8 +111,10 @@ class LBFGS(LineSearchMethod):
             lambda: jnp.bool_(False),
             lambda: line_search.has_failed(task, state.search, outcome.step),
         )
-        fresh = outcome.first | (outcome.accepted & (state.stirs > 0))
-        restart = fresh | (failed & (state.model.stored > 0))
+        fresh = outcome.first | (outcome.accepted & (state.check > 1))
+        restart = fresh | jnp.where(
+            failed, state.model.stored > 0, outcome.accepted & (state.check == 1)
+        )
         model, direction, learned = _learn(task, state, outcome, fresh, restart)
 
         # With no memory, γ alone must stand for the softest direction too.
@@ -124,7 +132,7 @@ class LBFGS(LineSearchMethod):
         fruitless = jnp.minimum(scales.idle, flattest.age) >= jnp.where(close & is_short, 5, 50)
         stuck = (failed & ~restart) | fruitless
 
-        concave = outcome.accepted & ~fresh & ~learned
+        concave = outcome.accepted & ~restart & ~learned
         onward = line_search.begin(direction, state.search, outcome, concave)
         # Where the curvature dies away, the model's minimum may be only an inflection, as in x³.
         overshoots = learned & near.settled & ~state.was_settled & (model.gamma > state.softest)
@@ -132,15 +140,25 @@ class LBFGS(LineSearchMethod):
         back = line_search.backtrack(task, state.search, outcome.step)
         search = select(outcome.accepted | restart, onward, back)
 
-        stirs = jnp.where(outcome.accepted, 0, state.stirs)
-        settled |= is_flat | (stuck & close) | (stirs > 0)
+        check = jnp.where(outcome.accepted, 0, state.check)
+        settled |= is_flat | (stuck & close) | (check > 0)
         if task.settings.tol is None:
-            search, stirring = lax.cond(
-                settled, lambda: stir(task, outcome, stirs), lambda: (search, False)
+            search, check = lax.cond(
+                settled, lambda: _next_check(task, model, outcome, check), lambda: (search, check)
             )
-            stirs, settled, stuck = stirs + stirring, settled & ~stirring, stuck & ~stirring
-        state = State(model, search, softest, was_settled, flattest, stirs)
+            settled, stuck = settled & (check == 0), stuck & (check == 0)
+        state = State(model, search, softest, was_settled, flattest, check)
         return state, Proposal(search.point(task, now.x), Nearness(settled, close | is_flat), stuck)
+
+
+def _next_check(task: Task, model: Model, outcome: Outcome, last: Array) -> tuple[Search, Array]:
+    stirs = jnp.maximum(last - 1, 0)
+    search, is_worth_it = stir(task, outcome, stirs)
+    stirred = search, is_worth_it * (stirs + 2)
+    if model.memory is None:
+        return stirred
+    search, is_worth_it = catch_up(task, outcome, model.memory.peak)
+    return select(is_worth_it & (last == 0), (search, jnp.int32(1)), stirred)
 
 
 def _learn(
@@ -166,10 +184,17 @@ def _learn(
 
     # Among very many variables the scales emerge slowly, so an easy problem skips that work.
     rescales = learned & (count > min(len(grad) // 100, 100))
-    diagonal = lax.cond(
-        rescales, _rescaled, lambda same, *_: same, memory.diagonal, step.delta, change, yy
+    diagonal, peak = memory.diagonal, jnp.maximum(memory.peak, jnp.abs(now.grad))
+    diagonal = lax.switch(
+        jnp.where(outcome.accepted & (state.check == 1), 2, rescales),
+        (
+            lambda: diagonal,
+            lambda: _rescaled(diagonal, step.delta, change, yy),
+            lambda: jnp.maximum(diagonal, guessed_inverse(outcome, peak) / rate),
+        ),
     )
-    memory = memory._replace(inverse=jnp.where(restart, 0, memory.inverse), diagonal=diagonal)
+    inverse = jnp.where(restart, 0, memory.inverse)
+    memory = memory._replace(inverse=inverse, diagonal=diagonal, peak=peak)
     memory = _remember(task, memory, stored % len(memory.steps), step.delta, change, grad, learned)
     direction = task.free(now, _direction(memory, gamma, grad))
     return Model(memory, count, gamma, unit), direction, learned
@@ -197,7 +222,7 @@ def _remember(
     column = (here - dot(inverse, products)) * reciprocal(curvature)
     inverse = jnp.where(here, column[:, None], inverse)
     curvatures = jnp.where(here, curvature, memory.curvatures)
-    return Memory(steps, changes, inverse, curvatures, along, memory.diagonal)
+    return Memory(steps, changes, inverse, curvatures, along, memory.diagonal, memory.peak)
 
 
 def _direction(memory: Memory, gamma: Array, grad: Array) -> Array:
