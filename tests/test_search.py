@@ -32,7 +32,9 @@ def test_every_minimum_of_the_wavy_curve(options, unit, scale):
 
 def test_equal_minima_stay_apart_and_saddles_are_left_out():
     starts = {"a": np.array([0.0, 0.5, -0.5, 2, 0]), "b": np.array([1.0, 1, -1, 3, 0])}
-    m = multistart(lambda p: (p["a"] ** 2 - 1) ** 2 + p["b"] ** 2, starts, method="lbfgs")
+    m = multistart(
+        lambda p: (p["a"] ** 2 - 1) ** 2 + p["b"] ** 2, starts, method=jaxgd.GD(0.02), tol=1e-9
+    )
     assert_allclose(np.sort(m.minima.x["a"]), [-1, 1])
     assert m.minima.basin[[0, 4]].tolist() == [-1, -1]
 

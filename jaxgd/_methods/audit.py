@@ -135,7 +135,7 @@ def curves_up(task: Task, outcome: Outcome) -> Array:
     # From a warm start the value has not fallen, and is the only guide.
     terms = jnp.where(terms > 100 * task.eps * value, terms, value)
     rounding = 100 * task.eps * terms * length(step.delta)
-    return (step.curvature > 0) & (step.curvature * outcome.scales.reach >= rounding)
+    return step.curvature > rounding * reciprocal(outcome.scales.reach)
 
 
 def _lengthening(task: Task, outcome: Outcome) -> Array:
