@@ -142,9 +142,11 @@ def _lengthening(task: Task, outcome: Outcome) -> Array:
     """For a probe that met no upward curvature: enough for its drop to show, and not far more."""
     step, reach = outcome.step, outcome.scales.reach
     enough = jnp.sqrt(30 * noise(step.before.value, task.eps) / -step.curvature)
-    factor = jnp.where(step.curvature < 0, jnp.clip(enough, 3, 100), 100)
-    # Far beyond x the value is rounded more coarsely, which would pass for a drop.
-    return jnp.where(reach > 0, jnp.minimum(factor, reach / length(step.delta)), factor)
+    factor = jnp.where(step.curvature < 0, jnp.maximum(enough, 3), 100)
+    # Far beyond x the value is rounded more coarsely, which would pass for a drop. But where the
+    # slope is exactly zero, no rounding went into the curvature.
+    limit = jnp.minimum(100, reach / 10 / length(step.delta))
+    return jnp.where(step.slope == 0, factor, jnp.minimum(factor, limit))
 
 
 def probe(
