@@ -29,7 +29,8 @@ class Model(NamedTuple):
 
     @classmethod
     def of(cls, fun: Any, x: PyTree, reads: Sequence[bool], indices: Sequence[bool]) -> "Model":
-        return cls(fun, *(tuple(itertools.compress(paths(x), mask)) for mask in (reads, indices)))
+        found = paths(x)
+        return cls(fun, *(tuple(itertools.compress(found, mask)) for mask in (reads, indices)))
 
 
 def paths(x: PyTree) -> list[Any]:

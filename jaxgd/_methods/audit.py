@@ -157,8 +157,8 @@ def probe(
     direction = dot(root, way)
     size = jnp.where(size > 0, size, jnp.where(reach > 0, reach, 1))
     # Long enough to rise above the rounding of x, and of the terms in the gradient.
-    terms = _terms(outcome)
-    alpha = jnp.maximum(task.eps**0.5 / length(direction / size), task.eps**0.4 * jnp.sqrt(terms))
+    for_terms = task.eps**0.4 * jnp.sqrt(_terms(outcome))
+    alpha = jnp.maximum(task.eps**0.5 / length(direction / size), for_terms)
     # It also passes well beyond the model's minimum, which may be only an inflection, as in x³.
     slope = dot(direction, now.grad)
     alpha = jnp.maximum(alpha, jnp.where(settled, 8 * jnp.abs(slope), 0))

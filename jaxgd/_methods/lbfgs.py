@@ -42,16 +42,16 @@ class Model(NamedTuple):
     """Gradients are multiplied by this, which keeps their squares in range."""
 
 
-class Record(NamedTuple):
+class Flattest(NamedTuple):
     """A long sum soon hides each step's gain in rounding, while the gradient still shows it."""
 
     steepness: Array
     """The length of the shortest gradient so far."""
     age: Array
 
-    def after(self, steepness: Array) -> "Record":
+    def after(self, steepness: Array) -> "Flattest":
         is_broken = steepness < 0.9 * self.steepness
-        return select(is_broken, Record(steepness, jnp.int32(0)), self._replace(age=self.age + 1))
+        return select(is_broken, Flattest(steepness, jnp.int32(0)), self._replace(age=self.age + 1))
 
 
 class State(NamedTuple):
@@ -60,7 +60,7 @@ class State(NamedTuple):
     softest: Array
     """The largest recent γ."""
     was_settled: Array
-    flattest: Record
+    flattest: Flattest
     check: Array
     """The step off a supposed minimum that is on trial: 0 none, 1 `catch_up`, then the stirs."""
 
@@ -101,7 +101,7 @@ class LBFGS(LineSearchMethod):
             else None
         )
         count = jnp.int32(0)
-        model, flattest = Model(memory, count, one, one), Record(one * jnp.inf, count)
+        model, flattest = Model(memory, count, one, one), Flattest(one * jnp.inf, count)
         return State(model, Search.empty(x), one, jnp.bool_(False), flattest, count)
 
     def propose(self, task: Task, state: State, outcome: Outcome) -> tuple[State, Proposal]:
