@@ -5,7 +5,7 @@ D = ∂P and the Hessian H, a change in θ moves it by (I − D + tDH) dx = b, w
 the right-hand side at fixed x.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -15,6 +15,7 @@ from jax.scipy.sparse.linalg import cg
 from jax.tree_util import PyTreeDef
 from jax.typing import ArrayLike
 
+from ._balance import Linear, estimated_row_norms, stiffness
 from ._jaxpr import is_inexact
 from ._linalg import dot, length, norm, reciprocal
 from ._loop import Solution
@@ -22,8 +23,6 @@ from ._pytree import PyTree
 from ._task import Task
 
 DENSE_LIMIT = 100
-
-Linear = Callable[[Array], Array]
 
 
 def tangent(
@@ -71,6 +70,8 @@ def tangent(
 
     # A failed problem takes no part in the arithmetic, so a caller who masks it out gets no NaN ...
     ok = solution.success & regular
+    if task.settings.tol is None:
+        ok &= _is_smooth(task, solution.fun, x, project(task, forward(task)) - x, solve, rate)
     masked = {i: jnp.where(ok, t, 0) for i, t in tangents.items()}
 
     def fixed_point(inputs: dict[int, Array]) -> Array:
@@ -104,6 +105,15 @@ def tangent(
     return result._replace(history=path[0], oscillation=path[1])
 
 
+def _is_smooth(
+    task: Task, value: Array, x: Array, push: Array, solve: Linear, rate: Array
+) -> Array:
+    """At a kink the gradient does not vanish, and Newton's step leads far from the minimum."""
+    step, tolerance = solve(lax.stop_gradient(push)), task.eps**0.25
+    is_short = length(step) <= tolerance * (length(x) + length(task.start))
+    return is_short | (jnp.abs(dot(step, push)) / rate <= tolerance * jnp.abs(value))
+
+
 def _rate(task: Task, held: Array, hessian_times: Linear) -> Array:
     """Any t gives the same derivative. One near the inverse curvature loses the fewest digits."""
     probe = jnp.where(held, 0, jnp.cos(jnp.arange(len(held), dtype=task.start.dtype)))
@@ -130,7 +140,8 @@ def _matrix_free(
         v = projection(v)
         return v - projection(v) + projection(curvature(v))
 
-    scale = lax.stop_gradient(_balance(symmetric, x))
+    units = stiffness(lambda weights: lax.stop_gradient(estimated_row_norms(symmetric, weights)), x)
+    scale = 1 / jnp.where(units > 0, units, 1)
 
     def balanced(v: Array) -> Array:
         return scale * symmetric(scale * v)
@@ -152,20 +163,6 @@ def _matrix_free(
     # A singular system has no solution for a random right-hand side.
     probe = jax.random.normal(jax.random.key(0), x.shape, x.dtype) / scale
     return solve, solve_transposed, jnp.all(jnp.isfinite(lax.stop_gradient(reduced(probe))))
-
-
-def _balance(times: Linear, x: Array) -> Array:
-    """The scale on each side of a symmetric matrix that gives its rows a length near 1."""
-
-    def sweep(scale: Array, keys: Array) -> tuple[Array, None]:
-        def add(sizes: Array, key: Array) -> tuple[Array, None]:
-            signs = jax.random.rademacher(key, x.shape, x.dtype)
-            return jnp.hypot(sizes, scale * times(scale * signs)), None
-
-        sizes = lax.scan(add, jnp.zeros_like(x), keys)[0] / len(keys) ** 0.5
-        return scale / jnp.sqrt(jnp.where(sizes > 0, sizes, 1)), None
-
-    return lax.scan(sweep, jnp.ones_like(x), jax.random.split(jax.random.key(1), (6, 8)))[0]
 
 
 def _nan_unless(ok: Array, scalar: ArrayLike, like: Array) -> Array:

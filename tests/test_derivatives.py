@@ -184,3 +184,10 @@ def test_matrix_free_derivative_ignores_units(dtype, decades):
     with jax.enable_x64(dtype == "float64"):
         assert_allclose(jax.jacfwd(solution)(1.0), 1, atol=1e-3)
         assert_allclose(jax.grad(lambda t: solution(t).sum())(1.0), 101, rtol=1e-4)
+
+
+def test_minimum_at_a_kink_has_no_plausible_derivative():
+    def solution(weight):
+        return jaxgd.minimize(lambda x: (x - 1) ** 2 / 2 + weight * jnp.abs(x), 1.0).x
+
+    assert_allclose(jax.vmap(jax.grad(solution))(jnp.array([0.5, 2.0])), [-1, np.nan], rtol=1e-5)
