@@ -186,8 +186,8 @@ def curves_up(task: Task, outcome: Outcome) -> Array:
     size = terms(outcome.now.value, outcome.scales)
     # From a warm start the value has not fallen, and is the only guide.
     size = jnp.where(size > 100 * task.eps * value, size, value)
-    rounding = 100 * task.eps * size * length(step.delta)
-    return step.curvature > rounding * reciprocal(outcome.scales.reach)
+    share = jnp.minimum(length(step.delta) * reciprocal(outcome.scales.reach), 1)
+    return step.curvature > 100 * task.eps * size * share
 
 
 def _relative(outcome: Outcome, step: Array) -> Array:
@@ -217,7 +217,8 @@ def _lengthening(task: Task, outcome: Outcome) -> Array:
     # slope is exactly zero, no rounding went into the curvature.
     limited = jnp.minimum(factor, jnp.minimum(100, reach / 10 / distance))
     # Nor is x a limit for variables that have yet to leave 0, as those in very large units.
-    is_behind = dot(jnp.abs(step.delta) / distance, jnp.abs(step.before.x)) < task.eps**0.5 * reach
+    own_size = dot(jnp.abs(step.delta) / distance, jnp.abs(step.before.x))
+    is_behind = own_size < task.eps**0.25 * reach / len(step.delta)
     limited = jnp.where(is_behind, jnp.maximum(limited, visible / -step.slope), limited)
     return jnp.where(step.slope == 0, factor, limited)
 

@@ -83,6 +83,10 @@ def backtrack(task: Task, search: Search, step: Step) -> Search:
     # A far overshoot may be cut harder, but the cubic says little about it.
     least = jnp.where(search.rejections > 2, 1e-3, 0.1)
     fraction = jnp.where(step.finite & (fraction > 0), jnp.clip(fraction, least, 0.6), least)
+    # Where the two tangents meet early, the step crossed a kink. Go just past that, to learn it.
+    corner = (end - mean) / (end + 1)
+    is_kinked = (end > 0) & (corner > 0) & (corner < 1 / 3)
+    fraction = jnp.where(is_kinked, jnp.minimum(corner * (1 + 0.5 / end), 0.6), fraction)
     alpha = search.alpha * fraction.astype(search.alpha.dtype)
     if task.box:
         # Try the first bound before stopping short of it, or the run only ever creeps towards it.
