@@ -41,6 +41,6 @@ def explained(name: str, fun: Any) -> Iterator[None]:
             f"{name} passes a traced value to NumPy, math or float(), which JAX cannot "
             "differentiate. Write it with jax.numpy (jnp.exp, not np.exp)."
         ) from error
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, IndexError) as error:
         error.add_note(f"This was raised while jaxgd traced {name}.")
         raise

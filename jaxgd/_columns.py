@@ -22,16 +22,25 @@ _PICKS = ("reshape", "slice", "split", "squeeze", "unstack")
 
 
 def value_and_columns(
-    fun: Callable[[Array], Array], x: Array, takes_roots: bool
-) -> tuple[Array, list[Array]]:
-    """A root has an infinite slope at 0, which must not count if its argument stays there."""
+    fun: Callable[[Array], Array], x: Array, takes_roots: bool, apart: bool
+) -> tuple[Array, list[Array] | Array]:
+    """A root has an infinite slope at 0, which must not count if its argument stays there.
+
+    Columns that are computed `apart` each have code of their own, which suits only a few.
+    """
     value, push = jax.linearize(fun, x)
     linear = jax.make_jaxpr(push)(x)
-    columns = [_push(linear, unit, takes_roots) for unit in np.eye(len(x), dtype=x.dtype)]
-    return value, [jnp.zeros_like(value) if c is None else jnp.asarray(c) for c in columns]
+
+    def column(unit: Any) -> Array:
+        pushed = _push(linear, unit, takes_roots)
+        return jnp.zeros_like(value) if pushed is None else jnp.asarray(pushed)
+
+    if apart:
+        return value, list(map(column, np.eye(len(x), dtype=x.dtype)))
+    return value, jax.vmap(column)(jnp.eye(len(x), dtype=x.dtype))
 
 
-def _push(linear: ClosedJaxpr, unit: np.ndarray, zero_wins: bool) -> Any:
+def _push(linear: ClosedJaxpr, unit: Any, zero_wins: bool) -> Any:
     """Evaluate a linear map, with None for a tangent that is known to be zero."""
     constants = dict(zip(linear.jaxpr.constvars, linear.consts))
     tangents: dict[Any, Any] = {linear.jaxpr.invars[0]: unit}

@@ -30,6 +30,7 @@ from ._predictors import (
 from ._pytree import PyTree, is_array, is_traced
 from ._settings import Options
 from ._snapshot import reuse
+from ._status import Status
 from ._trace import Traced, restore, run_traced, shape_of, trace
 from .prox import Prox
 
@@ -112,6 +113,11 @@ def fit(
 
     with precision.scope():
         result = present(_settings.run(job, progress, callback, present))
+        if job.unfilled and not is_traced(job) and int(result.status) == Status.BAD_INPUT:
+            raise ValueError(
+                "x has gaps, and the model's other rows depend on them, as with a difference, a "
+                "mean or an ODE. Drop those rows, or fill in x there and set y to NaN."
+            )
         _settings.explain_start(job, result, "model", job.data.y.shape, bool(predictor.indices))
     _settings.warn_if_failed(result, max_steps)
     return result
@@ -147,18 +153,22 @@ def build_job(
         traced, indices = reuse(lambda: with_fewest_indices(trace_model, integers), *reads)
 
     cleaned, gaps, infinities = [], np.zeros(data.y.shape, bool), np.zeros(data.y.shape, bool)
-    read = traced.program.read[-len(raw) :]
-    for leaf, is_read in zip(raw, read):
+    read, unfilled = traced.program.read[-len(raw) :], {}
+    for i, (leaf, is_read) in enumerate(zip(raw, read)):
         if is_read and leaf.dtype != bool:
             leaf, missing, infinite = clean_predictor(leaf, data.y.shape)
             gaps, infinities = gaps | missing, infinities | infinite
+        if leaf is not raw[i]:
+            unfilled[i] = raw[i]
         cleaned.append(leaf)
     data = dataclasses.replace(data, x_missing=gaps, x_infinite=infinities)
     data.require_usable()
 
     scale = _settings.loss_scale(options.loss, options.loss_scale, start)
     job = _settings.configure(
-        lambda s: Fitting(s, traced, cleaned, data, scale, options.loss, options.known_noise),
+        lambda s: Fitting(
+            s, traced, cleaned, unfilled, data, scale, options.loss, options.known_noise
+        ),
         start,
         options.solver,
         residuals=data.y.size,

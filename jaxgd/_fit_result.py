@@ -10,6 +10,7 @@ import numpy as np
 import scipy.special
 
 from . import _covariance, _precision
+from ._columns import value_and_columns
 from ._covariance import Errors
 from ._data import is_data, is_number
 from ._params import Layout, flat_batch, is_parameter, names
@@ -129,7 +130,8 @@ class FitResult:
                 vector = layout.flatten(leaves)
                 if not spread:
                     return curve(vector), None
-                return curve(vector), _covariance.propagate(errors, jax.jacfwd(curve)(vector))
+                values, columns = value_and_columns(curve, vector, takes_roots=True, apart=False)
+                return values, _covariance.propagate(errors, jnp.moveaxis(columns, 0, -1))
 
             mapped: Any = one
             for _ in range(np.ndim(self.status)):

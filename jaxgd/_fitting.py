@@ -5,14 +5,14 @@ import functools
 from typing import Any, NamedTuple, cast
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from . import _covariance
 from ._bounds import Box
-from ._linalg import every
+from ._linalg import every, length
 from ._losses import Loss, Poisson, Robust
 from ._objective import Point, Squares, Traits
-from ._observations import Observations
+from ._observations import Observations, clean_predictor
 from ._pytree import record, static
 from ._status import Status
 from ._task import Settings, Task
@@ -33,6 +33,9 @@ class Fitting:
     model: Traced
     """(leaves, x) -> an array shaped like y"""
     x: list[Any]
+    """With its gaps filled, so that the model never sees NaN."""
+    unfilled: dict[int, Any]
+    """The leaves of x that may have gaps, as they were."""
     data: Observations
     loss_scale: Any
     loss: str = static()
@@ -63,10 +66,28 @@ class Fitting:
             self.settings,
         )
         faulty = ~every(~functools.reduce(jnp.logical_or, self.data.faults().values()).ravel())
+        if self.unfilled:
+            faulty |= lax.cond(
+                self.data.x_missing.any(), lambda: self._reads_gaps(task), lambda: False
+            )
         status = jnp.where(self.dof(task.box) < 0, Status.TOO_FEW_POINTS, task.status)
         return dataclasses.replace(
             task, status=jnp.where(faulty, Status.BAD_INPUT, status).astype(jnp.int32)
         )
+
+    def _reads_gaps(self, task: Task) -> Array:
+        """Whether the rows that are there change with what fills the gaps in x."""
+        refilled = {
+            i: clean_predictor(a, self.data.y.shape, -1)[0] for i, a in self.unfilled.items()
+        }
+        # A factor that starts at 0 would hide it.
+        start = task.feasible(jnp.where(task.start == 0, task.eps**0.1, task.start))
+        one, other = (
+            jnp.where(self.data.missing(), 0, self.model(self.settings.layout.unflatten(start), x))
+            for x in (self.x, [refilled.get(i, a) for i, a in enumerate(self.x)])
+        )
+        differs = length((one - other).ravel()) > 100 * task.eps * length(one.ravel())
+        return differs | jnp.any(jnp.isfinite(one) != jnp.isfinite(other))
 
     def report(self, task: Task, end: Point, status: Array) -> Report:
         layout, x, dof = self.settings.layout, end.x, self.dof(task.box)

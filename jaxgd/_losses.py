@@ -58,7 +58,7 @@ class Robust(_Weighted):
 
     def sigma(self, residual: Array, present: Array, dof: Array, known: bool) -> Array:
         """The σ for which σ²(JᵀJ)⁻¹ is the covariance of this estimate, by Huber's formula."""
-        slope, curvature = self.derivatives(residual)
+        slope, curvature = self.derivatives(residual)[0], self._curvature(residual, present, dof)
         points = jnp.sum(present, dtype=residual.dtype)
         mean = jnp.sum(curvature, where=present) / points
         if known:
@@ -68,6 +68,19 @@ class Robust(_Weighted):
             correction = 1 + (1 - dof / points) * variance / jnp.square(mean)
             sigma = correction * norm(slope * residual) / (jnp.sqrt(dof.astype(mean.dtype)) * mean)
         return jnp.where(mean > 0, sigma, jnp.inf)
+
+    def _curvature(self, residual: Array, present: Array, dof: Array) -> Array:
+        """A scale far below the noise holds few residuals but those that the fit drew to 0.
+
+        Then, as for a median, the curvature comes from the slopes on either side of a window.
+        """
+        logs = jnp.log(jnp.maximum(jnp.abs(residual), self.scale / 10))
+        typical = jnp.exp(jnp.mean(logs, where=present))
+        window = 4 * typical * jnp.maximum(dof, 1).astype(logs.dtype) ** (-1 / 3) - self.scale
+        is_needed = window > self.scale / 100
+        window = jnp.where(is_needed, window, self.scale)
+        above, below = (r * self.derivatives(r)[0] for r in (residual + window, residual - window))
+        return jnp.where(is_needed, (above - below) / (2 * window), self.derivatives(residual)[1])
 
     def reweigh(self, residual: Array) -> tuple[Array, Array]:
         slope, curvature = self.derivatives(residual)

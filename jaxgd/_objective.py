@@ -97,13 +97,11 @@ class Squares(Objective):
 
     def jacobian(self, x: Array) -> tuple[Array, list[Array] | Array]:
         """The residuals, and their derivative by each parameter."""
-        n = len(x)
         if self.traits.reverse_only:
             return self.residual(x), jax.jacrev(self.residual)(x).T
-        if n > _linalg.SMALL:
-            residual, push = jax.linearize(self.residual, x)
-            return residual, jax.vmap(push)(jnp.eye(n, dtype=x.dtype))
-        return value_and_columns(self._tuned(self.residual), x, self.traits.takes_roots)
+        apart = len(x) <= _linalg.SMALL
+        residual = self._tuned(self.residual) if apart else self.residual
+        return value_and_columns(residual, x, self.traits.takes_roots, apart)
 
     def linearise(
         self, x: Array, box: Box | None, careful: bool = False, unroll: Callable | None = None

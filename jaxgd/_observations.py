@@ -77,7 +77,9 @@ class Observations:
         if self.is_correlated:
             present = ~self.missing(np)
             block = np.asarray(self.sigma)[present][:, present]
-            if not (np.allclose(block, block.T, 1e-5, 0) and np.all(np.linalg.eigvalsh(block) > 0)):
+            deviations = np.sqrt(np.diagonal(block))
+            block = block / deviations / deviations[:, None]
+            if not (np.allclose(block, block.T, 0, 1e-5) and np.all(np.linalg.eigvalsh(block) > 0)):
                 raise ValueError("sigma is a matrix, but not a symmetric, positive definite one")
 
     def residuals(self, prediction: Array) -> Array:
@@ -118,8 +120,8 @@ def shaped_like_y(prediction: Any, y: Any) -> Array:
     return jnp.broadcast_to(jnp.reshape(prediction, y.shape if _squeezed(shape) else ()), y.shape)
 
 
-def clean_predictor(x: Any, shape: tuple[int, ...]) -> tuple[Any, Any, Any]:
-    """Fill the gaps of one leaf of x with values that occur in it, so the model never sees NaN.
+def clean_predictor(x: Any, shape: tuple[int, ...], side: int = 1) -> tuple[Any, Any, Any]:
+    """Fill the gaps of one leaf of x with its largest value, or least for a `side` of −1.
 
     Also returns the entries of y, which has this `shape`, where the leaf is missing or infinite.
     """
@@ -143,7 +145,7 @@ def clean_predictor(x: Any, shape: tuple[int, ...]) -> tuple[Any, Any, Any]:
         return x, none, ~xp.isfinite(leaf).all()
     others = tuple(axis for axis in range(leaf.ndim) if axis not in axes)
     finite = xp.isfinite(leaf)
-    filler = xp.max(xp.where(finite, leaf.real, -np.inf), axis=axes, keepdims=True)
+    filler = side * xp.max(xp.where(finite, side * leaf.real, -np.inf), axis=axes, keepdims=True)
     filled = xp.where(finite, leaf, xp.where(xp.isfinite(filler), filler, 1))
 
     def by_row(flags: Any) -> Any:

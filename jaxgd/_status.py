@@ -56,7 +56,7 @@ _MESSAGES = {
     Status.TOO_FEW_POINTS: "There are fewer usable data points than free parameters.",
     Status.BAD_INPUT: (
         "Unusable input: infinite data, a sigma of zero or less, a negative count, a start that "
-        "is not finite, or crossed bounds."
+        "is not finite, crossed bounds, or a gap in x that the model's other rows depend on."
     ),
     Status.RUNNING: "Still running.",
 }

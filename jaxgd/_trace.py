@@ -92,6 +92,7 @@ def trace(fun: Callable[..., PyTree], *args: PyTree) -> Traced:
                 "the function closes over a 64-bit NumPy array that JAX has already converted to "
                 "32 bits and will not convert again. Pass the array in args, or close over a copy."
             )
+    _refuse_overrun(closed.jaxpr)
     jaxpr, constants = _hoist(closed)
     key = _jaxpr.fingerprint(jaxpr), _rules_fingerprint(jaxpr), jax.tree.structure(outputs)
     return Traced(constants, _intern(Program(jaxpr, outputs, key)))
@@ -150,6 +151,21 @@ def _has_stale_constant(closed: ClosedJaxpr, fun: Callable[..., PyTree], shapes:
 
     suspects = orphans(closed) if jax.enable_x64.value else set()
     return bool(suspects and suspects & orphans(_make_jaxpr(fun, shapes)[0]))
+
+
+def _refuse_overrun(jaxpr: Jaxpr) -> None:
+    """JAX reads `p[2]` of two parameters as `p[1]`."""
+    indices = {
+        eqn.outvars[0]: eqn.invars[1].val  # the choice between i and i + n, for an i below 0
+        for eqn in jaxpr.eqns
+        if eqn.primitive.name == "select_n" and isinstance(eqn.invars[1], Literal)
+    }
+    for eqn in jaxpr.eqns:
+        if eqn.primitive.name == "dynamic_slice" and eqn.invars[0] in jaxpr.invars:
+            shape = eqn.invars[0].aval.shape
+            for start, n in zip(eqn.invars[1:], shape):
+                if isinstance(start, Var) and not -n <= (index := int(indices.get(start, 0))) < n:
+                    raise IndexError(f"index {index} is out of range for an input of shape {shape}")
 
 
 def _hoist(closed: ClosedJaxpr) -> tuple[Jaxpr, list[Any]]:

@@ -124,6 +124,6 @@ def _shrink(x: jax.Array, size: jax.Array, amount: jax.Array) -> jax.Array:
 
 def _require_nonnegative(weights: PyTree) -> None:
     if not is_traced(weights) and not all(
-        np.all(np.asarray(w) >= 0) for w in jax.tree.leaves(weights)
+        np.all((np.asarray(w) >= 0) & np.isfinite(w)) for w in jax.tree.leaves(weights)
     ):
-        raise ValueError("a prox weight must be zero or more")
+        raise ValueError("a prox weight must be finite, and zero or more")

@@ -55,6 +55,9 @@ CASES = [
     ("prox needs", lambda: minimize(bowl, 1.0, method="bfgs", prox=jaxgd.prox.l1(1))),
     ("args has masked", lambda: minimize(lambda x, a: x, 1.0, (np.ma.masked_equal(X, 1),))),
     ("callback", lambda: jax.jit(lambda x: minimize(bowl, x, callback=print))(1.0)),
+    ("index 2 is out of range", lambda: fit(lambda p, x: p[0] + p[2] * x, X, X, [0, 0])),
+    ("index -3 is out of range", lambda: minimize(lambda x: x[-3] ** 2, [0, 0])),
+    ("weight must be finite", lambda: jaxgd.prox.l1([0, np.inf])),
     ("loss must be", lambda: fit(line, X, X, [0, 0], loss="l1")),
     (r"shape \(4,\), but y has shape \(5,\)", lambda: fit(line, X[:4], X, [0, 0])),
     (r"shape \(5, 5\), but y", lambda: fit(lambda p, x: p * x + x[:, None], X, X, 1.0)),
@@ -79,6 +82,6 @@ CASES = [
 
 @pytest.mark.parametrize(("message", "call"), CASES, ids=[message for message, _ in CASES])
 def test_bad_input(message, call, compilations):
-    with pytest.raises((TypeError, ValueError), match=message):
+    with pytest.raises((TypeError, ValueError, IndexError), match=message):
         call()
     assert not compilations

@@ -370,3 +370,78 @@ def test_float32_fits_where_gauss_newton_overshoots():
     single, double = (jaxgd.fit_many(model, x, y, start, dtype=d) for d in ("f4", "f8"))
     assert single.success.all()
     assert_allclose(single.chi2, double.chi2, rtol=1e-4)
+
+
+@pytest.mark.parametrize("lower", [0, 1e-6])
+def test_a_bound_at_zero_is_no_trap_for_a_time_constant(lower):
+    t = np.linspace(0, 20, 50)
+    y = 10 * (1 - np.exp(-t / 2))
+    starts = np.array([[a, tau] for a in (1.0, 2, 3, 5) for tau in (1, 2, 3, 5, 10)])
+
+    def rise(p, t):
+        return p[0] * (1 - jnp.exp(-t / p[1]))
+
+    f = jaxgd.fit_many(rise, t, np.tile(y, (20, 1)), jaxgd.each(starts), bounds=(lower, None))
+    assert f.success.all()
+    assert_allclose(f.params, [[10, 2]] * 20, rtol=1e-6)
+
+
+def test_fit_whose_two_rates_meet():
+    # No sum of two decays bends this way, so the best has equal rates and a singular Jacobian.
+    t = np.linspace(0, 3, 30)
+    y = 2 * np.exp(-(t**1.3))
+    (rate,), _ = scipy.optimize.curve_fit(lambda t, k: 2 * np.exp(-k * t), t, y, [1], **TIGHT)
+    for bounds in None, (0, None):
+        f = fit(lambda k, t: jnp.exp(-k[0] * t) + jnp.exp(-k[1] * t), t, y, [0.5, 2], bounds=bounds)
+        assert f.success
+        assert_allclose(f.params, rate, rtol=1e-6)
+        assert (f.stderr > 100).all()
+
+
+@pytest.mark.parametrize(
+    "model",
+    [lambda p, t: p[0] + p[1] * (t - t.mean()), lambda p, t: p[0] + p[1] * jnp.cumsum(t)],
+)
+def test_gap_that_other_rows_depend_on_is_refused(model):
+    gappy = np.where(np.arange(len(X)) == 7, np.nan, X)
+    with pytest.raises(ValueError, match="x has gaps"):
+        fit(model, gappy, Y, [0, 0])
+    f = jaxgd.fit_many(model, jaxgd.each(np.stack([gappy, X])), np.stack([Y, Y]), [0, 0])
+    assert list(f.status) == [jaxgd.Status.BAD_INPUT, jaxgd.Status.CONVERGED]
+
+
+@pytest.mark.parametrize("loss", ["huber", "soft_l1", "cauchy"])
+def test_robust_errors_cover_with_a_scale_far_below_the_noise(loss):
+    y = 1 + 2 * X + np.random.default_rng(0).normal(0, 30, (400, len(X)))
+    f = jaxgd.fit_many(lambda p, x: p[0] + p[1] * x, X, y, [0, 0], loss=loss)
+    assert np.mean(np.abs(f.params - [1, 2]) < 2 * f.stderr) > 0.9
+    if loss != "cauchy":  # these two tend to the median, whose error is √(π/2) that of the mean
+        assert_allclose(np.median(f.stderr[:, 1]), 30 * 1.253 / X.std() / len(X) ** 0.5, rtol=0.15)
+
+
+@pytest.mark.parametrize("curves", [2, 40])
+def test_zero_dose_in_the_fit_and_in_its_band(curves):
+    x = {"dose": np.tile([0, 0.1, 1, 3, 10], curves), "curve": np.repeat(np.arange(curves), 5)}
+
+    def hill(p, x):
+        return p["top"] / (1 + (x["dose"] / p["ec50"][x["curve"]]) ** p["slope"])
+
+    noise = np.tile([1e-6, -1e-6, 1e-6, -1e-6, 1e-6], curves)
+    y = 5 / (1 + (x["dose"] / (1 + x["curve"] / curves)) ** 0.8) + noise
+    f = fit(hill, x, y, {"top": 4, "slope": 1, "ec50": np.ones(curves)})
+    assert_allclose([f.params["top"], f.params["slope"]], [5, 0.8], rtol=1e-4)
+    lower, upper = f.band(x)
+    half = scipy.stats.t.ppf(0.975, f.dof) * f.stderr["top"]
+    assert_allclose((upper - lower)[0] / 2, half, rtol=1e-5)
+
+
+def test_labels_that_a_gap_made_floats():
+    table = pd.DataFrame({"group": [0, 0, None, 1, 1]})
+    f = fit(lambda p, x: p[x.group], table, [1, 3, 9, 4, 6], [0, 0])
+    assert_allclose(f.params, [2, 5])
+
+
+def test_covariance_matrix_that_is_symmetric_only_to_rounding():
+    banded = np.eye(len(X)) + 0.4 * (np.eye(len(X), k=1) + np.eye(len(X), k=-1))
+    rounded = banded + 1e-16 * np.eye(len(X), k=5)
+    assert_same_fit(*(fit(peak, X, Y, START, sigma=sigma) for sigma in (rounded, banded)))

@@ -10,7 +10,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from .. import _linalg
-from .._linalg import dot, reciprocal
+from .._bounds import Box
+from .._linalg import Factor, dot, reciprocal
 from .._objective import Linearisation, Point, Squares
 from .._pytree import record, select, static
 from .._stopping import Nearness, Scales
@@ -57,7 +58,7 @@ class LevenbergMarquardt(Method):
 
     def empty_model(self, x: Array) -> Linearisation:
         vector, square = jnp.zeros_like(x), jnp.zeros((len(x), len(x)), x.dtype)
-        return Linearisation(jnp.zeros((), x.dtype), vector, _linalg.Factor(square, square, vector))
+        return Linearisation(jnp.zeros((), x.dtype), vector, Factor(square, square, vector))
 
     def evaluate(self, task: Task, x: Array) -> Point:
         return cast(Squares, task.objective).linearise(x, task.box, unroll=task.unroll)
@@ -95,7 +96,10 @@ class LevenbergMarquardt(Method):
         # there: the effect of geodesic acceleration, for one evaluation and no second derivative.
         correcting = ~outcome.accepted & step.finite & ~state.correcting & (state.ticks >= EARLY)
         origin, allowed = select(correcting, (step.trial, 0.3 * state.distance), (now, radius))
-        x, predicted, distance = _step(task, origin, scale, allowed)
+        # On its bound a width or a time constant has no effect, so a bold step stops short of one.
+        is_bold = outcome.first | ((state.ticks < EARLY) & (state.predicted > 0.1))
+        room = jnp.where(is_bold, 0.75, 1).astype(length.dtype)
+        x, predicted, distance = _step(task, origin, scale, allowed, room)
         radius, distance, predicted = select(
             correcting,
             (state.radius, state.distance, state.predicted),
@@ -107,6 +111,7 @@ class LevenbergMarquardt(Method):
         # The error after one more step is that step times the rate of convergence.
         slack = jnp.clip(state.share / share, 1, _LAST_STEP) if self.takes_last_step else 1
         near, blind = _nearness(task, now, share, slack, first_length), _is_blind(task, now, scale)
+        near = near._replace(close=near.close | _is_at_a_fold(task, now, radius))
         stuck = (outcome.scales.idle >= 20) | (blind & near.settled)
         stuck |= ~outcome.accepted & ~(radius > task.eps * _rounding(task, now))
         state = State(
@@ -115,16 +120,25 @@ class LevenbergMarquardt(Method):
         return state, Proposal(x, near.provided(~blind), stuck)
 
 
-def _step(task: Task, origin: Point, scale: Array, radius: Array) -> tuple[Array, Array, Array]:
-    """The best point in the trust region, its predicted gain and its distance."""
+def _step(
+    task: Task, origin: Point, scale: Array, radius: Array, room: Array
+) -> tuple[Array, Array, Array]:
+    """The best point in the trust region, its predicted gain and its distance.
+
+    It goes no more than the share `room` of the way to a bound.
+    """
     length, norms, factor = _model(origin)
     # Here lengths are in units of the residual's.
     inverse_norms, per_length = reciprocal(norms), reciprocal(length)
     qtr, stretch = factor.qtr * per_length, scale * inverse_norms
-    move = _restrict(task, origin, -dot(factor.inverse, qtr), qtr, stretch, radius * per_length)
+    walls = task.box and Box(
+        *(
+            jnp.where(norms > 0, (side - origin.x) * norms * (room * per_length), 0)
+            for side in task.box
+        )
+    )
+    move = _restrict(task, factor._replace(qtr=qtr), stretch, radius * per_length, walls)
     x = task.feasible(origin.x + move * length * inverse_norms)
-    if task.box:
-        move = (x - origin.x) * norms * per_length
     change = dot(factor.r, move)
     return x, -dot(change, 2 * qtr + change), jnp.minimum(_size(stretch * move) * length, radius)
 
@@ -183,6 +197,16 @@ def _nearness(
     return Nearness(settled, settled | close)
 
 
+def _is_at_a_fold(task: Task, now: Point, radius: Array) -> Array:
+    """Where two rates meet, the model lacks the curvature that holds the fit, and aims far off.
+
+    Then the residuals are at right angles to every column, and the shortest steps overshoot.
+    """
+    length, norms, _ = _model(now)
+    is_level = jnp.abs(task.free(now, now.grad)) / length <= task.eps**0.4 * norms
+    return jnp.all(is_level) & (radius <= task.eps**0.5 * length)
+
+
 def _is_blind(task: Task, now: Point, scale: Array) -> Array:
     """Whether this is a plateau: a parameter has lost all effect, or most never had any."""
     length, norms, _ = _model(now)
@@ -195,14 +219,12 @@ def _is_blind(task: Task, now: Point, scale: Array) -> Array:
 
 
 def _restrict(
-    task: Task, now: Point, newton: Array, qtr: Array, stretch: Array, radius: Array
+    task: Task, factor: Factor, stretch: Array, radius: Array, walls: Box | None
 ) -> Array:
-    """Minimise ‖qtr + R·move‖ with ‖stretch·move‖ near `radius` at most, inside the bounds."""
-    length, norms, factor = _model(now)
+    """Minimise ‖qtr + R·move‖ with ‖stretch·move‖ near `radius` at most, inside the `walls`."""
+    qtr, newton = factor.qtr, -dot(factor.inverse, factor.qtr)
     n, tiny = len(newton), jnp.finfo(newton.dtype).tiny
-    lower, upper = (
-        [(side - now.x) * norms / length for side in task.box] if task.box else (-jnp.inf, jnp.inf)
-    )
+    lower, upper = walls or (-jnp.inf, jnp.inf)
 
     def improve(carry: tuple) -> tuple:
         _, move, damping, low, high, pinned, count = carry
