@@ -131,7 +131,9 @@ class FitResult:
                 if not spread:
                     return curve(vector), None
                 values, columns = value_and_columns(curve, vector, takes_roots=True, apart=False)
-                return values, _covariance.propagate(errors, jnp.moveaxis(columns, 0, -1))
+                return values, _covariance.propagate(
+                    errors, jnp.moveaxis(jnp.asarray(columns), 0, -1)
+                )
 
             mapped: Any = one
             for _ in range(np.ndim(self.status)):

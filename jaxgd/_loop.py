@@ -89,7 +89,7 @@ def tick(task: Task, run: Run) -> Run:
         waits = (task.settings.tol == 0) & proposal.stuck & step.finite
         stepped, proposal = accepted | waits, proposal._replace(stuck=proposal.stuck & ~waits)
     nit = run.nit + (stepped & ~first)
-    slope = task.slope(now, proposal.step_size)
+    slope = task.slope(now) if proposal.slope is None else proposal.slope
     history = run.history and put(run.history, History(now.x, now.value, slope), nit)
     status = _judge(task, outcome, proposal, slope, nit)
     return Run(now, proposal.x, state, scales, status, nit, run.nfev + 1, history)

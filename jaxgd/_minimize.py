@@ -84,9 +84,9 @@ def minimize(
         fun: A JAX-traceable function that returns a real scalar.
         x0: A number, a list of numbers, an array or any pytree, such as a model.
         args: Further arguments of `fun`.
-        method: None (BFGS up to 100 variables, then L-BFGS; with `prox`, accelerated proximal
-            gradient), "gd", "bfgs", "lbfgs", "newton", one of the classes of those names, or an
-            optax transformation.
+        method: None (BFGS up to 100 variables, then L-BFGS; for a group lasso or a projection,
+            accelerated proximal gradient), "gd", "bfgs", "lbfgs", "newton", one of the classes of
+            those names, or an optax transformation.
         bounds: `(lower, upper)`, each a number, None or a tree like `x0`; or scipy's `Bounds` or
             `(lo, hi)` pairs. A start outside is moved in, and `fun` is never evaluated outside.
         fixed: Booleans shaped like `x0`, or a list of its keys. Those entries keep their start.

@@ -96,11 +96,15 @@ class Task:
         x = self.prox(x, step)
         return self.box.clip(x) if self.box else x
 
+    def penalty(self, x: Array) -> Array:
+        assert self.settings.prox is not None
+        return self.settings.prox.penalty(self.settings.layout.unflatten(x)).astype(x.dtype)
+
     def complete(self, point: Point) -> Point:
         """Add the penalty, and clear the parts of the gradient that can never be followed."""
         x, value, grad, model = point
-        if prox := self.settings.prox:
-            value += prox.penalty(self.settings.layout.unflatten(x)).astype(x.dtype)
+        if self.settings.prox:
+            value += self.penalty(x)
         if self.box:
             wall = self.box.holds(x, grad) & jnp.isinf(grad)  # as sqrt(x) has at its bound of 0
             grad = jnp.where(wall, jnp.sign(grad) * jnp.finfo(x.dtype).tiny, grad)
@@ -111,7 +115,7 @@ class Task:
         """The vector without the entries that the bounds hold still at this point."""
         return jnp.where(self.box.holds(point.x, point.grad), 0, vector) if self.box else vector
 
-    def slope(self, point: Point, step: Array | None) -> Array:
+    def slope(self, point: Point, step: Array | None = None) -> Array:
         """The largest entry of the projected gradient. A prox needs a `step` size to define it."""
         if self.settings.prox is None or step is None:
             return largest(self.free(point, point.grad))

@@ -265,6 +265,8 @@ def _read_rows(data: PyTree, name: str, precision: Precision) -> PyTree:
     refuse_misaligned(**{name: data})
     leaves, join = split(as_arrays(data, name))
     _precision.refuse_wrapping(leaves, name)
+    if not leaves:
+        raise TypeError(f"{name} must hold arrays, not {data!r}")
     lengths = {a.shape[0] if a.ndim else 0 for a in leaves}
     if len(lengths) != 1 or 0 in lengths:
         raise ValueError(

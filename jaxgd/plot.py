@@ -320,6 +320,8 @@ def _error_bars(sigma: np.ndarray, count: int) -> np.ndarray:
 
 
 def _history(r: Any) -> Any:
+    if not hasattr(r, "history"):
+        raise TypeError(f"expected the result of a solver, not a {type(r).__name__}")
     if r.history is None:
         raise ValueError("this result has no history to draw: pass history=True to the solver")
     if np.ndim(r.status):

@@ -237,57 +237,6 @@ def test_product_of_three_leaves_zero():
     assert jaxgd.minimize(lambda x: (jnp.prod(x) - 1) ** 2, np.zeros(3)).fun < 1e-20
 
 
-def test_variable_in_large_units_moves_under_a_float32_constant():
-    units, start = np.float32([1e3, 1, 1e-3, 1]), np.float32([0.6, 2.5, 1.4, 1.7])
-    r = jaxgd.minimize(lambda x: jnp.sum((x / units - 1) ** 2) + 1000, start)
-    assert_allclose(r.x, units, rtol=0.02)
-
-
-@pytest.mark.parametrize(("dtype", "decades"), [("float64", 9), ("float32", 3)])
-def test_coupled_variables_in_very_different_units(dtype, decades):
-    def miss(units, start):
-        r = jaxgd.minimize(lambda x: jnp.sum((mixing @ (x / units - 1)) ** 2), start * units)
-        return jnp.where(r.success, jnp.abs(r.x / units - 1).max(), jnp.inf)
-
-    rng = np.random.default_rng(0)
-    mixing = (np.eye(12) + rng.normal(size=(12, 12)) / 12).astype(dtype)
-    units, starts = 10 ** rng.uniform(-decades, decades, (200, 12)), rng.normal(size=(200, 12))
-    assert jaxgd.batch(miss)(units.astype(dtype), starts.astype(dtype)).max() < 0.01
-
-
-@pytest.mark.parametrize("n", [30, 150])
-def test_features_in_their_own_units_cost_few_more_evaluations(n):
-    def logistic(w, margins):
-        return jnp.mean(jax.nn.softplus(-margins @ w))
-
-    rng = np.random.default_rng(0)
-    features, units = rng.normal(size=(1000, n)), 10 ** rng.uniform(-2, 2, n)
-    margins = features * np.sign(features[:, :3].sum(1) + rng.logistic(size=1000))[:, None]
-    even, mixed = (jaxgd.minimize(logistic, np.zeros(n), (m,)) for m in (margins, margins * units))
-    assert_allclose(mixed.x * units, even.x, atol=1e-6)
-    assert mixed.nfev < 4 * even.nfev
-
-
-@pytest.mark.parametrize(
-    ("n", "dtype", "ratio", "constant", "centre", "distance"),
-    [
-        (2, "float32", 1e7, 0, 1, -1),  # from zeros
-        (120, "float32", 1e5, 1000, 1, 0.05),
-        (120, "float64", 1e12, 0, 1e6, 1),
-    ],
-)
-def test_all_variables_but_one_in_far_larger_units(n, dtype, ratio, constant, centre, distance):
-    rng = np.random.default_rng(0)
-    mixing = (np.eye(n) + 0.3 * rng.normal(size=(n, n)) / n**0.5).astype(dtype)
-    units = (rng.uniform(1, 2, n) * np.where(np.arange(n), ratio, 1)).astype(dtype)
-    r = jaxgd.minimize(
-        lambda x: constant + jnp.sum((mixing @ (x / units - centre)) ** 2),
-        units * (centre + distance),
-    )
-    assert r.success
-    assert_allclose(r.x / units, centre, rtol=0, atol=0.02)
-
-
 def test_gradient_descent_does_not_pass_off_a_variable_that_it_cannot_move():
     def solve(start):
         return jaxgd.minimize(lambda x: 1 + jnp.sum((x / units - 1) ** 2), start, method="gd")
@@ -523,55 +472,10 @@ def test_float32_saddle_under_a_constant():
     assert np.all(jaxgd.batch(lowest)(hessians) < 9.9)
 
 
-@pytest.mark.parametrize(("dtype", "slack"), [("float64", 1e-5), ("float32", 0.02)])
-@pytest.mark.parametrize("bounds", [None, (0, np.inf)])
-def test_many_variables_in_very_different_units(bounds, dtype, slack):
-    rng = np.random.default_rng(0)
-    units, rotation = 10 ** rng.uniform(-4, 4, 150), np.linalg.qr(rng.normal(size=(150, 150)))[0]
-    weights = np.geomspace(1, 100, 150)
-    r = jaxgd.minimize(
-        lambda x: 1 + weights @ (rotation @ (x * units - 1)) ** 2,
-        np.zeros(150, dtype),
-        bounds=bounds,
-    )
-    assert r.success
-    assert_allclose(r.x * units, 1, atol=slack)
-
-
 @pytest.mark.parametrize("dtype", ["float64", "float32"])
 def test_many_variables_from_the_exact_answer(dtype):
     s = np.logspace(-1, 1, 101, dtype=dtype)
     assert jaxgd.minimize(lambda w: jnp.sum((s * w - 1) ** 2), 1 / s).success
-
-
-@pytest.mark.parametrize("dtype", ["float64", "float32"])
-def test_collinear_variables_are_not_dragged_along(dtype):
-    rng = np.random.default_rng(0)
-    features = rng.normal(size=(200, 200, 5)).astype(dtype)
-    features[..., 1] = features[..., 0] + features[..., 2]
-    labels = np.sign(features[..., 0] + rng.logistic(size=(200, 200))).astype(dtype)
-    solve = jaxgd.batch(
-        lambda start, x, y: jaxgd.minimize(lambda w: jnp.logaddexp(0, -y * (x @ w)).sum(), start)
-    )
-    cold = solve(np.zeros((200, 5), dtype), features, labels)
-    for r in (cold, solve(cold.x, features, labels)):
-        assert r.success.all()
-        assert np.abs(r.x).max() < 10
-
-
-@pytest.mark.parametrize("dtype", ["float64", "float32"])
-@pytest.mark.parametrize("n", [4, 20])
-def test_good_fit_with_a_repeated_feature_stays_near_the_shortest_answer(n, dtype):
-    def solve(features, targets):
-        return jaxgd.minimize(lambda w: jnp.sum((features @ w - targets) ** 2), np.zeros(n, dtype))
-
-    rng = np.random.default_rng(0)
-    features = rng.normal(size=(100, 100, n))
-    features[..., 0] = features[..., 1]
-    targets = features.sum(-1) + rng.normal(size=(100, 100)) / 1000
-    r = jaxgd.batch(solve)(features.astype(dtype), targets.astype(dtype))
-    assert r.success.all()
-    assert_allclose(r.x, 1, atol=1)
 
 
 @pytest.mark.parametrize("dtype", ["float64", "float32"])

@@ -18,7 +18,9 @@ def squares(w):
     return jnp.mean((A @ w - B) ** 2) / 2
 
 
-@pytest.mark.parametrize("method", [None, jaxgd.GD(0.1), jaxgd.GD(0.05, momentum=0.5)])
+@pytest.mark.parametrize(
+    "method", [None, "lbfgs", "gd", jaxgd.GD(0.1), jaxgd.GD(0.05, momentum=0.5)]
+)
 @pytest.mark.parametrize("ratio", [1.0, 0.6])
 def test_matches_scikit_learn_with_exact_zeros(ratio, method):
     truth = ElasticNet(0.2, l1_ratio=ratio, tol=1e-14, max_iter=10**5).fit(A, B)
@@ -80,4 +82,47 @@ def test_lasso_on_features_in_their_own_units(dtype, slack):
     assert r.success
     assert r.nfev < 500
     assert_allclose(r.x * units, expected, atol=slack)
+    assert np.array_equal(r.x == 0, expected == 0)
+
+
+@pytest.mark.parametrize(
+    ("n", "dtype", "slack"), [(4, "float64", 1e-6), (4, "float32", 0.01), (120, "float64", 1e-5)]
+)
+def test_lasso_with_an_intercept_and_a_column_of_years(n, dtype, slack):
+    rng = np.random.default_rng(0)
+    features = rng.normal(size=(200, n))
+    features[:, 0] = rng.integers(2010, 2021, 200)
+    targets = features[:, 0] - 2015 + features[:, 1] + rng.normal(size=200)
+    expected = ElasticNet(0.1, l1_ratio=1, tol=1e-14).fit(features, targets).coef_
+    r = jaxgd.minimize(
+        lambda p, a, b: jnp.mean((a @ p["w"] + p["b"] - b) ** 2) / 2,
+        {"w": np.zeros(n), "b": 0},
+        (features, targets),
+        prox=prox.l1({"w": 0.1}),
+        dtype=dtype,
+    )
+    assert r.success
+    assert_allclose(r.x["w"], expected, atol=slack)
+    assert np.array_equal(r.x["w"] == 0, expected == 0)
+
+
+@pytest.mark.parametrize("method", ["bfgs", "lbfgs", "gd"])
+def test_l1_with_bounds_and_fixed_entries_from_the_wrong_signs(method):
+    rng = np.random.default_rng(0)
+    centres, starts = rng.normal(0, 2, (2, 100, 6))
+    lower, upper = np.array([[-9, 0, -9, 0.5, -1, -9], [9, 9, 0, 9, 1, 9]])
+    fixed = np.arange(6) == 5
+
+    def solve(centre, start):
+        options = {"bounds": (lower, upper), "fixed": fixed, "method": method}
+        penalty = prox.elastic_net(1.0, 0.5)
+        return jaxgd.minimize(
+            lambda x: jnp.sum((x - centre) ** 2) / 2, start, prox=penalty, **options
+        )
+
+    r = jaxgd.batch(solve)(centres, starts)
+    shrunk = np.sign(centres) * np.maximum(np.abs(centres) - 1, 0) / 1.5
+    expected = np.where(fixed, starts, np.clip(shrunk, lower, upper))
+    assert r.success.all()
+    assert_allclose(r.x, expected, atol=1e-7)
     assert np.array_equal(r.x == 0, expected == 0)

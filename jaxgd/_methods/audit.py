@@ -219,7 +219,8 @@ def _lengthening(task: Task, outcome: Outcome) -> Array:
     # Nor is x a limit for variables that have yet to leave 0, as those in very large units.
     own_size = dot(jnp.abs(step.delta) / distance, jnp.abs(step.before.x))
     is_behind = own_size < task.eps**0.25 * reach / len(step.delta)
-    limited = jnp.where(is_behind, jnp.maximum(limited, visible / -step.slope), limited)
+    needed = jnp.minimum(visible / -step.slope, jnp.where(step.curvature < 0, factor, jnp.inf))
+    limited = jnp.where(is_behind, jnp.maximum(limited, needed), limited)
     return jnp.where(step.slope == 0, factor, limited)
 
 

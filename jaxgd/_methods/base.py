@@ -55,8 +55,8 @@ class Proposal(NamedTuple):
     nearness: Nearness
     stuck: Array
     """The method has nothing left to try."""
-    step_size: Array | None = None
-    """The inverse curvature, from methods that take a prox."""
+    slope: Array | None = None
+    """The largest entry of the projected gradient, from methods that take a prox."""
     may_be_minimum: Array | bool = True
     """False where the method has seen negative curvature."""
 

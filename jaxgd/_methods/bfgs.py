@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._linalg import TINY, dot, reciprocal
+from .._linalg import TINY, dot, every, reciprocal
 from .._objective import Point
 from .._pytree import record, select
 from .._stopping import Scales, grain, nearness
@@ -189,7 +189,10 @@ def _update(
     step, now, search = outcome.step, outcome.now, state.search
     usable = step.finite & ~line_search.is_rounding(task, step)
     # A step that the bounds bent no longer lies along Z times `way`.
-    usable &= search.alpha <= line_search.landing(task, step.before.x, search.direction)
+    meant = search.alpha * search.direction
+    if task.box:
+        rounding = 8 * task.eps * (jnp.abs(step.before.x) + jnp.abs(meant))
+        usable &= every(jnp.abs(step.delta - meant) <= rounding)
     usable &= ~probed | (state.audit.trusts(search, step) & curves_up(task, outcome))
     convex = step.curvature > 0
     fit = jnp.sqrt(step.curvature / dot(whitened, whitened))
@@ -216,7 +219,6 @@ def _update(
         lambda: jnp.where(learned & convex, scale, 1),
     )
     # Rounding drops the variables in large units from the real step, which would make Z singular.
-    meant = search.alpha * search.direction
     correction = jnp.outer(
         jnp.where(learned, meant, 0), jnp.where(jnp.isfinite(weights), weights, 0)
     )

@@ -16,6 +16,7 @@ from .gd import GD, SteepestDescent
 from .lbfgs import LBFGS
 from .lm import LevenbergMarquardt
 from .newton import Newton
+from .orthants import Orthantwise
 from .proximal import Proximal
 from .update_rule import UpdateRule
 
@@ -30,7 +31,9 @@ def choose_method(
 ) -> Method:
     """`residuals` is their number, or 0 for a scalar objective."""
     n = start.layout.size
-    named = _default(n, prox, residuals, job.work) if method is None else _named(method, residuals)
+    named = (
+        _default(start, prox, residuals, job.work) if method is None else _named(method, residuals)
+    )
     chosen = _resolve(named, start, prox, job.task)
     require_memory(
         chosen.workspace(n, residuals) * start.layout.dtype.itemsize,
@@ -40,10 +43,15 @@ def choose_method(
     return chosen
 
 
-def _default(n: int, prox: Prox | None, residuals: int, work: float) -> Method:
-    if prox is not None:
+def _has_orthants(start: Parameters, prox: Prox) -> bool:
+    return prox.is_separable and all(dtype.kind != "c" for dtype in start.layout.dtypes)
+
+
+def _default(start: Parameters, prox: Prox | None, residuals: int, work: float) -> Method:
+    n = start.layout.size
+    if prox is not None and not _has_orthants(start, prox):
         return Proximal()
-    if residuals:
+    if residuals and prox is None:
         return LevenbergMarquardt()
     if n <= BFGS_LIMIT:
         return BFGS()
@@ -84,9 +92,12 @@ def _resolve(method: Any, start: Parameters, prox: Prox | None, task: Callable[[
         return SteepestDescent() if prox is None else Proximal()
     if is_transformation(method) and (prox is None or prox.is_projection):
         return UpdateRule.of(Optimizer(method, start, "method"), start.layout, task, "optax")
+    if prox is not None and isinstance(method, BFGS | LBFGS) and _has_orthants(start, prox):
+        return Orthantwise(method)
     if prox is not None and not isinstance(method, Proximal):
         raise ValueError(
-            "prox needs method=None or jaxgd.GD; a projection also works with an optax method"
+            "prox needs method=None or jaxgd.GD. A real l1 or elastic_net also works with BFGS "
+            "and L-BFGS, and a projection with an optax method."
         )
     if not isinstance(method, Method):
         raise TypeError(

@@ -65,7 +65,7 @@ class Newton(Method):
         # A region far larger than the steps would be shaped by the leap alone, and hide the units.
         likely = jnp.maximum(state.length, norm(grad * reciprocal(stiffness)))
         ample = 10 * likely + eps**0.4 * jnp.sqrt(jnp.abs(now.value) + scales.drop(now.value))
-        radius = jnp.where(ample > 0, jnp.minimum(radius, ample), radius)
+        radius = jnp.clip(radius, jnp.finfo(grad.dtype).tiny, jnp.where(ample > 0, ample, jnp.inf))
         extent = 1 / (stiffness / radius + jnp.abs(grad) / radius / radius + 1 / leap)
         extent = task.free(now, extent)
 

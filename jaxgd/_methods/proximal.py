@@ -74,7 +74,9 @@ class Proximal(Method):
         stuck = (rejections > 2 * line_search.MAX_TRIALS) | (
             (outcome.scales.idle >= 30) & every(x == now.x)
         )
-        proposal = Proposal(x, estimate.nearness(task, outcome, metric), stuck, rates)
+        proposal = Proposal(
+            x, estimate.nearness(task, outcome, metric), stuck, task.slope(now, rates)
+        )
         state = State(rate, metric, tally, streak, overshoots, origin, rejections, estimate)
         return state, proposal
 

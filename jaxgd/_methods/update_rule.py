@@ -112,5 +112,5 @@ class UpdateRule(Method):
             x,
             near,
             stuck=~outcome.step.finite & ~state.probing,
-            step_size=estimate.step_size(now),
+            slope=task.slope(now, estimate.step_size(now)),
         )
