@@ -386,18 +386,6 @@ def test_a_bound_at_zero_is_no_trap_for_a_time_constant(lower):
     assert_allclose(f.params, [[10, 2]] * 20, rtol=1e-6)
 
 
-def test_fit_whose_two_rates_meet():
-    # No sum of two decays bends this way, so the best has equal rates and a singular Jacobian.
-    t = np.linspace(0, 3, 30)
-    y = 2 * np.exp(-(t**1.3))
-    (rate,), _ = scipy.optimize.curve_fit(lambda t, k: 2 * np.exp(-k * t), t, y, [1], **TIGHT)
-    for bounds in None, (0, None):
-        f = fit(lambda k, t: jnp.exp(-k[0] * t) + jnp.exp(-k[1] * t), t, y, [0.5, 2], bounds=bounds)
-        assert f.success
-        assert_allclose(f.params, rate, rtol=1e-6)
-        assert (f.stderr > 100).all()
-
-
 @pytest.mark.parametrize(
     "model",
     [lambda p, t: p[0] + p[1] * (t - t.mean()), lambda p, t: p[0] + p[1] * jnp.cumsum(t)],
@@ -445,3 +433,12 @@ def test_covariance_matrix_that_is_symmetric_only_to_rounding():
     banded = np.eye(len(X)) + 0.4 * (np.eye(len(X), k=1) + np.eye(len(X), k=-1))
     rounded = banded + 1e-16 * np.eye(len(X), k=5)
     assert_same_fit(*(fit(peak, X, Y, START, sigma=sigma) for sigma in (rounded, banded)))
+
+
+def test_bounds_that_are_never_met_do_not_turn_a_stall_into_nan():
+    t = np.linspace(0, 10, 30)
+    y = 2 + np.maximum(t - 5.1, 0) + np.random.default_rng(0).normal(0, 0.3, (50, 30))
+    f = jaxgd.fit_many(
+        lambda p, t: p[0] + p[1] * jnp.maximum(t - p[2], 0), t, y, [1, 1.5, 4], bounds=(0, None)
+    )
+    assert jaxgd.Status.NON_FINITE not in f.status

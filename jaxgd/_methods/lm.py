@@ -96,10 +96,7 @@ class LevenbergMarquardt(Method):
         # there: the effect of geodesic acceleration, for one evaluation and no second derivative.
         correcting = ~outcome.accepted & step.finite & ~state.correcting & (state.ticks >= EARLY)
         origin, allowed = select(correcting, (step.trial, 0.3 * state.distance), (now, radius))
-        # On its bound a width or a time constant has no effect, so a bold step stops short of one.
-        is_bold = outcome.first | ((state.ticks < EARLY) & (state.predicted > 0.1))
-        room = jnp.where(is_bold, 0.75, 1).astype(length.dtype)
-        x, predicted, distance = _step(task, origin, scale, allowed, room)
+        x, predicted, distance = _step(task, origin, scale, allowed, _room(state, outcome))
         radius, distance, predicted = select(
             correcting,
             (state.radius, state.distance, state.predicted),
@@ -111,7 +108,6 @@ class LevenbergMarquardt(Method):
         # The error after one more step is that step times the rate of convergence.
         slack = jnp.clip(state.share / share, 1, _LAST_STEP) if self.takes_last_step else 1
         near, blind = _nearness(task, now, share, slack, first_length), _is_blind(task, now, scale)
-        near = near._replace(close=near.close | _is_at_a_fold(task, now, radius))
         stuck = (outcome.scales.idle >= 20) | (blind & near.settled)
         stuck |= ~outcome.accepted & ~(radius > task.eps * _rounding(task, now))
         state = State(
@@ -120,13 +116,22 @@ class LevenbergMarquardt(Method):
         return state, Proposal(x, near.provided(~blind), stuck)
 
 
+def _room(state: State, outcome: Outcome) -> Array:
+    """How much of the way to its bounds each parameter may go.
+
+    On its bound a width or a time constant has no effect, so a bold step stops short. A parameter
+    whose effect stays the same, such as a background, need not.
+    """
+    before, after = _model(outcome.step.before).norms, _model(outcome.step.trial).norms
+    is_bold = outcome.first | ((state.ticks < EARLY) & (state.predicted > 0.1))
+    is_steady = jnp.abs(after - before) < before / 100
+    return jnp.where(is_bold & ~is_steady, 0.75, 1).astype(before.dtype)
+
+
 def _step(
     task: Task, origin: Point, scale: Array, radius: Array, room: Array
 ) -> tuple[Array, Array, Array]:
-    """The best point in the trust region, its predicted gain and its distance.
-
-    It goes no more than the share `room` of the way to a bound.
-    """
+    """The best point in the trust region, its predicted gain and its distance."""
     length, norms, factor = _model(origin)
     # Here lengths are in units of the residual's.
     inverse_norms, per_length = reciprocal(norms), reciprocal(length)
@@ -197,16 +202,6 @@ def _nearness(
     return Nearness(settled, settled | close)
 
 
-def _is_at_a_fold(task: Task, now: Point, radius: Array) -> Array:
-    """Where two rates meet, the model lacks the curvature that holds the fit, and aims far off.
-
-    Then the residuals are at right angles to every column, and the shortest steps overshoot.
-    """
-    length, norms, _ = _model(now)
-    is_level = jnp.abs(task.free(now, now.grad)) / length <= task.eps**0.4 * norms
-    return jnp.all(is_level) & (radius <= task.eps**0.5 * length)
-
-
 def _is_blind(task: Task, now: Point, scale: Array) -> Array:
     """Whether this is a plateau: a parameter has lost all effect, or most never had any."""
     length, norms, _ = _model(now)
@@ -224,7 +219,11 @@ def _restrict(
     """Minimise ‖qtr + R·move‖ with ‖stretch·move‖ near `radius` at most, inside the `walls`."""
     qtr, newton = factor.qtr, -dot(factor.inverse, factor.qtr)
     n, tiny = len(newton), jnp.finfo(newton.dtype).tiny
-    lower, upper = walls or (-jnp.inf, jnp.inf)
+
+    def confine(move: Array, fits: Array) -> tuple[Array, Array]:
+        """Once a move fits the region, its entries that cross a wall are pinned to that."""
+        confined = jnp.where(fits, walls.clip(move), move) if walls else move
+        return confined, jnp.abs(confined - move) > 0
 
     def improve(carry: tuple) -> tuple:
         _, move, damping, low, high, pinned, count = carry
@@ -253,15 +252,13 @@ def _restrict(
             guess,
             jnp.maximum(high / 1e3, jnp.sqrt(low) * jnp.sqrt(high)),
         )
-        crossing = fits & ~pinned & ((move < lower) | (move > upper))
-        done = (fits | jnp.any(pinned)) & ~jnp.any(crossing) | (count >= 20)
-        damping = jnp.where(fits | jnp.any(pinned), damping, jnp.maximum(guess, tiny))
-        move = jnp.where(crossing, jnp.clip(move, lower, upper), move)
+        fits |= pinned.any()
+        move, crossing = confine(move, fits)
+        done = (fits & ~crossing.any()) | (count >= 20)
+        damping = jnp.where(fits, damping, jnp.maximum(guess, tiny))
         return done, move, damping, low, high, pinned | crossing, count + 1
 
-    done = (_size(stretch * newton) <= 1.1 * radius) & jnp.all(
-        (newton >= lower) & (newton <= upper)
-    )
-    zero = jnp.zeros((), newton.dtype)
-    start = done | ~(_size(qtr) > 0), newton, zero, zero, zero, jnp.zeros(n, bool), jnp.int32(0)
+    fits, zero = _size(stretch * newton) <= 1.1 * radius, jnp.zeros((), newton.dtype)
+    move, pinned = confine(newton, fits)
+    start = (fits & ~pinned.any()) | ~(_size(qtr) > 0), move, zero, zero, zero, pinned, jnp.int32(0)
     return lax.while_loop(lambda carry: ~carry[0], improve, start)[1]
