@@ -78,7 +78,7 @@ class Fitting:
     def _reads_gaps(self, task: Task) -> Array:
         """Whether the rows that are there change with what fills the gaps in x."""
         refilled = {
-            i: clean_predictor(a, self.data.y.shape, -1)[0] for i, a in self.unfilled.items()
+            i: clean_predictor(a, self.data.y.shape, 0.3)[0] for i, a in self.unfilled.items()
         }
         # A factor that starts at 0 would hide it.
         start = task.feasible(jnp.where(task.start == 0, task.eps**0.1, task.start))

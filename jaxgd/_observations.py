@@ -120,8 +120,8 @@ def shaped_like_y(prediction: Any, y: Any) -> Array:
     return jnp.broadcast_to(jnp.reshape(prediction, y.shape if _squeezed(shape) else ()), y.shape)
 
 
-def clean_predictor(x: Any, shape: tuple[int, ...], side: int = 1) -> tuple[Any, Any, Any]:
-    """Fill the gaps of one leaf of x with its largest value, or least for a `side` of −1.
+def clean_predictor(x: Any, shape: tuple[int, ...], level: float = 1) -> tuple[Any, Any, Any]:
+    """Fill the gaps of one leaf of x with its largest value up to this `level` of its range.
 
     Also returns the entries of y, which has this `shape`, where the leaf is missing or infinite.
     """
@@ -145,7 +145,14 @@ def clean_predictor(x: Any, shape: tuple[int, ...], side: int = 1) -> tuple[Any,
         return x, none, ~xp.isfinite(leaf).all()
     others = tuple(axis for axis in range(leaf.ndim) if axis not in axes)
     finite = xp.isfinite(leaf)
-    filler = side * xp.max(xp.where(finite, side * leaf.real, -np.inf), axis=axes, keepdims=True)
+
+    def largest(values: Any, allowed: Any) -> Any:
+        return xp.max(xp.where(allowed, values, -np.inf), axis=axes, keepdims=True)
+
+    filler = largest(leaf.real, finite)
+    if level < 1:
+        least = -largest(-leaf.real, finite)
+        filler = largest(leaf.real, finite & (leaf.real <= least + level * (filler - least)))
     filled = xp.where(finite, leaf, xp.where(xp.isfinite(filler), filler, 1))
 
     def by_row(flags: Any) -> Any:
