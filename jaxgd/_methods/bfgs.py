@@ -159,7 +159,7 @@ class BFGS(LineSearchMethod):
             return line_search.begin(newton, state.search, outcome, concave), -whitened
 
         def back() -> tuple[Search, Array]:
-            return line_search.backtrack(task, state.search, outcome.step), state.way
+            return line_search.backtrack(task, state.search, outcome), state.way
 
         def examine() -> tuple[Search, Array]:
             return probe(task, root, probe_way, outcome, size, near.settled)

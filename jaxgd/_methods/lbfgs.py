@@ -148,7 +148,9 @@ class LBFGS(LineSearchMethod):
         close, is_flat = near.close & ((model.stored > 0) | failed), length(grad) == 0
         flattest = state.flattest.after(length(grad))
         is_short = length(direction) <= task.eps**0.4 * scales.reach
-        fruitless = jnp.minimum(scales.idle, flattest.age) >= jnp.where(close & is_short, 5, 50)
+        # A run that took long is ill-conditioned, and may be about to find one more valley.
+        patience = jnp.where(close & is_short, jnp.clip(model.stored // 3, 5, 15), 50)
+        fruitless = jnp.minimum(scales.idle, flattest.age) >= patience
         stuck = (failed & ~restart) | fruitless
 
         concave = outcome.accepted & ~restart & ~learned
@@ -156,7 +158,7 @@ class LBFGS(LineSearchMethod):
         # Where the curvature dies away, the model's minimum may be only an inflection, as in x³.
         overshoots = learned & near.settled & ~state.was_settled & (model.gamma > state.softest)
         onward = onward._replace(alpha=onward.alpha * jnp.where(overshoots, 8, 1))
-        back = line_search.backtrack(task, state.search, outcome.step)
+        back = line_search.backtrack(task, state.search, outcome)
         search = select(outcome.accepted | restart, onward, back)
 
         check = state.check._replace(kind=jnp.where(outcome.accepted, _NONE, state.check.kind))

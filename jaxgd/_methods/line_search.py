@@ -73,8 +73,9 @@ def begin(direction: Array, last: Search, outcome: Outcome, concave: Array) -> S
     return Search(direction, alpha.astype(direction.dtype), jnp.int32(0))
 
 
-def backtrack(task: Task, search: Search, step: Step) -> Search:
+def backtrack(task: Task, search: Search, outcome: Outcome) -> Search:
     """Shorten a rejected step."""
+    step = outcome.step
     # The minimum of the cubic through both values and slopes, in units of the first slope.
     mean, end = step.rise / -step.slope, step.end_slope / -step.slope
     bend = end - 1 - 3 * mean
@@ -86,6 +87,7 @@ def backtrack(task: Task, search: Search, step: Step) -> Search:
     # Where the two tangents meet early, the step crossed a kink. Go just past that, to learn it.
     corner = (end - mean) / (end + 1)
     is_kinked = (end > 0) & (corner > 0) & (corner < 1 / 3)
+    is_kinked &= outcome.scales.drop(step.before.value) > 0  # the first guess overshoots anyway
     fraction = jnp.where(is_kinked, jnp.minimum(corner * (1 + 0.5 / end), 0.6), fraction)
     alpha = search.alpha * fraction.astype(search.alpha.dtype)
     if task.box:
