@@ -109,9 +109,9 @@ def _is_smooth(
     task: Task, value: Array, x: Array, push: Array, solve: Linear, rate: Array
 ) -> Array:
     """At a kink the gradient does not vanish, and Newton's step leads far from the minimum."""
-    step, tolerance = solve(lax.stop_gradient(push)), task.eps**0.25
-    is_short = length(step) <= tolerance * (length(x) + length(task.start))
-    return is_short | (jnp.abs(dot(step, push)) / rate <= tolerance * jnp.abs(value))
+    step = solve(lax.stop_gradient(push))
+    is_short = length(step) <= task.eps**0.4 * (length(x) + length(task.start))
+    return is_short | (jnp.abs(dot(step, push)) / rate <= task.eps**0.25 * jnp.abs(value))
 
 
 def _rate(task: Task, held: Array, hessian_times: Linear) -> Array:

@@ -75,7 +75,10 @@ class Robust(_Weighted):
         Then, as for a median, the curvature comes from the slopes on either side of a window.
         """
         logs = jnp.log(jnp.maximum(jnp.abs(residual), self.scale / 10))
-        typical = jnp.exp(jnp.mean(logs, where=present))
+        middle = jnp.inf
+        for _ in range(5):  # outliers count as if they were nearer; a median would need a sort
+            middle = jnp.mean(jnp.minimum(logs, middle + 1), where=present)
+        typical = jnp.exp(middle)
         window = 4 * typical * jnp.maximum(dof, 1).astype(logs.dtype) ** (-1 / 3) - self.scale
         is_needed = window > self.scale / 100
         window = jnp.where(is_needed, window, self.scale)

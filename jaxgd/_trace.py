@@ -164,7 +164,11 @@ def _refuse_overrun(jaxpr: Jaxpr) -> None:
         if eqn.primitive.name == "dynamic_slice" and eqn.invars[0] in jaxpr.invars:
             shape = eqn.invars[0].aval.shape
             for start, n in zip(eqn.invars[1:], shape):
-                if isinstance(start, Var) and not -n <= (index := int(indices.get(start, 0))) < n:
+                if (
+                    isinstance(start, Var)
+                    and n
+                    and not -n <= (index := int(indices.get(start, 0))) < n
+                ):
                     raise IndexError(f"index {index} is out of range for an input of shape {shape}")
 
 

@@ -1,6 +1,6 @@
 """Penalties and constraints for `minimize(..., prox=...)`, which gives exact zeros.
 
-The solver minimises f(x) + penalty(x) by steps x ← prox(x − t∇f, t), where
+The solver minimises f(x) + penalty(x), to a point where x = prox(x − t∇f, t), with
 prox(v, t) = argmin ½‖x − v‖² + t·penalty(x). A weight is a number, or a tree like the start; the
 keys that a dict leaves out are not penalised. Weights may be traced.
 """

@@ -442,3 +442,10 @@ def test_bounds_that_are_never_met_do_not_turn_a_stall_into_nan():
         lambda p, t: p[0] + p[1] * jnp.maximum(t - p[2], 0), t, y, [1, 1.5, 4], bounds=(0, None)
     )
     assert jaxgd.Status.NON_FINITE not in f.status
+
+
+def test_robust_errors_ignore_the_size_of_outliers():
+    rng = np.random.default_rng(0)
+    y = rng.normal(size=(300, len(X))) * np.where(np.arange(len(X)) % 4, 1, 1e6)
+    f = jaxgd.fit_many(lambda p, x: p[0] + p[1] * x, X, y, [0, 0], loss="cauchy", loss_scale=2.4)
+    assert_allclose(np.median(f.stderr, axis=0), f.params.std(axis=0), rtol=0.2)

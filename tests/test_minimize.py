@@ -487,3 +487,23 @@ def test_start_at_an_exact_fit_with_zeros_in_it(dtype):
     a, exact = rng.normal(size=(50, 90, 30)), np.maximum(rng.normal(size=(50, 30, 1)), 0)
     data = a, (a @ exact)[..., 0], (np.linalg.pinv(a) @ (a @ exact))[..., 0]
     assert jaxgd.batch(solve)(*(array.astype(dtype) for array in data)).all()
+
+
+@pytest.mark.parametrize("method", [None, "lbfgs"])
+def test_objective_that_is_infinite_on_its_bound(method):
+    def solve(counts):
+        def likelihood(rates):
+            return jnp.sum(rates - counts * jnp.log(rates))
+
+        return jaxgd.minimize(likelihood, np.ones(3), bounds=(0, None), method=method)
+
+    counts = 10 ** np.random.default_rng(0).uniform(-5, 1, (100, 3))
+    r = jaxgd.batch(solve)(counts)
+    assert r.nfev.max() < 500
+    assert_allclose(r.x, counts, rtol=0.01)
+
+
+def test_newton_soon_crosses_a_plateau():
+    r = jaxgd.minimize(lambda x: -jnp.exp(-jnp.sum((x - 1) ** 2)), [13, 17], method="newton")
+    assert r.nfev < 30
+    assert_allclose(r.x, 1)

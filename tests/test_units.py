@@ -151,3 +151,16 @@ def test_good_fit_with_a_repeated_feature_stays_near_the_shortest_answer(n, dtyp
     r = jaxgd.batch(solve)(features.astype(dtype), targets.astype(dtype))
     assert r.success.all()
     assert_allclose(r.x, 1, atol=1)
+
+
+def test_column_of_years_among_many_float32_features():
+    rng = np.random.default_rng(0)
+    features = rng.normal(size=(8, 400, 120))
+    features[..., 0], features[..., 1] = 1, rng.integers(2010, 2021, (8, 400))
+    targets = features[..., 1] / 3 - 671 + features[..., 2] + rng.normal(size=(8, 400))
+    least = [np.linalg.lstsq(a, y)[1][0] for a, y in zip(features, targets)]
+    solve = jaxgd.batch(
+        lambda a, y: jaxgd.minimize(lambda w: jnp.sum((a @ w - y) ** 2), jnp.zeros(120)),
+        dtype="float32",
+    )
+    assert_allclose(solve(features, targets).fun, least, rtol=0.01)

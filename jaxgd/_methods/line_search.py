@@ -94,6 +94,8 @@ def backtrack(task: Task, search: Search, outcome: Outcome) -> Search:
         # Try the first bound before stopping short of it, or the run only ever creeps towards it.
         wall = landing(task, step.before.x, search.direction)
         alpha = jnp.where(search.alpha > wall, jnp.maximum(alpha, wall), alpha)
+        # If the objective is not defined there, as log x is not, go most of the way.
+        alpha = jnp.where((search.alpha == wall) & ~step.finite, 0.9 * wall, alpha)
     return Search(search.direction, alpha, search.rejections + 1)
 
 

@@ -18,13 +18,15 @@ from .base import Method, Outcome, Proposal, Step
 DENSE_LIMIT = 200
 
 
-class State(NamedTuple):
+class Region(NamedTuple):
     radius: Array
-    """Of the trust region, as the square root of a change in value."""
-    length: Array
-    """Of the step on trial, in the same terms."""
+    """The square root of a change in value, so that it suits any units."""
     leap: Array
     """The furthest that a step may go in x, since a plateau shows nothing of its units."""
+
+
+class State(NamedTuple):
+    region: Region
     predicted: Array
     was_close: Array
     overshooting: Array
@@ -49,8 +51,8 @@ class Newton(Method):
     default_max_steps = 5_000
 
     def init(self, task: Task) -> State:
-        zero, no = jnp.zeros((), task.start.dtype), jnp.bool_(False)
-        return State(zero + jnp.inf, zero, zero, zero, no, no)
+        size, zero, no = norm(task.start), jnp.zeros((), task.start.dtype), jnp.bool_(False)
+        return State(Region(zero + jnp.inf, jnp.where(size > 0, size, 1)), zero, no, no)
 
     def accepts(self, task: Task, state: State, step: Step, scales: Scales) -> Array:
         is_acceptable = trust_region.is_acceptable(_agreement(task, state, step, scales))
@@ -59,15 +61,12 @@ class Newton(Method):
 
     def propose(self, task: Task, state: State, outcome: Outcome) -> tuple[State, Proposal]:
         now, scales, eps = outcome.now, outcome.scales, task.eps
-        radius, leap = _limits(task, state, outcome)
         grad, hessian = task.free(now, now.grad), _Hessian(task, now)
         stiffness = _balance.stiffness(hessian.row_norms, grad)
-        # A region far larger than the steps would be shaped by the leap alone, and hide the units.
-        likely = jnp.maximum(state.length, norm(grad * reciprocal(stiffness)))
-        ample = 10 * likely + eps**0.4 * jnp.sqrt(jnp.abs(now.value) + scales.drop(now.value))
-        radius = jnp.clip(radius, jnp.finfo(grad.dtype).tiny, jnp.where(ample > 0, ample, jnp.inf))
-        extent = 1 / (stiffness / radius + jnp.abs(grad) / radius / radius + 1 / leap)
-        extent = task.free(now, extent)
+        region = radius, leap = _region(task, state, outcome, stiffness)
+        extent = task.free(
+            now, 1 / (stiffness / radius + jnp.abs(grad) / radius / radius + 1 / leap)
+        )
 
         def judge(step: Array) -> Nearness:
             return nearness(now, extent * step, -dot(grad, extent * step) / 2, scales, eps)
@@ -77,6 +76,9 @@ class Newton(Method):
 
         steps = hessian.steps(extent, grad, lambda step: judge(step).close)
         step = extent * steps.inside
+        # With no slope the model cannot tell the sides apart, so a rejected one is not tried again.
+        repeats = ~outcome.accepted & (dot(step, outcome.step.delta) > 0)
+        step = jnp.where(repeats & (dot(grad, step) == 0), -step, step)
         x = task.feasible(now.x + step)
         if task.box:  # at a saddle either sign descends, and a bound may block one
             mirrored = task.feasible(now.x - step)
@@ -88,8 +90,7 @@ class Newton(Method):
         near = near._replace(settled=near.settled & ~overshooting)
         moves = jnp.abs(x - now.x) > eps * (jnp.abs(now.x) + eps * scales.reach)
         stuck = (~outcome.accepted & ~moves.any()) | (scales.idle >= 60)
-        length = jnp.maximum(norm(stiffness * step), jnp.sqrt(norm(grad * step)))
-        state = State(radius, length, leap, gain(x), near.close, overshooting)
+        state = State(region, gain(x), near.close, overshooting)
         return state, Proposal(x, near, stuck, None, steps.convex)
 
 
@@ -129,14 +130,24 @@ class _Hessian:
         return steps._replace(convex=steps.convex & (self.is_known | jnp.all(grad == 0)))
 
 
-def _limits(task: Task, state: State, outcome: Outcome) -> tuple[Array, Array]:
-    """The radius and the leap after this trial."""
-    step, size = outcome.step, norm(outcome.now.x)
+def _region(task: Task, state: State, outcome: Outcome, stiffness: Array) -> Region:
+    """The trust region after this trial."""
+    now, step, (radius, leap) = outcome.now, outcome.step, state.region
+    grad = task.free(now, now.grad)
+    length = jnp.maximum(norm(stiffness * step.delta), jnp.sqrt(norm(grad * step.delta)))
     ratio = jnp.where(step.finite, _agreement(task, state, step, outcome.scales), jnp.nan)
-    radius = trust_region.resize(state.radius, state.length, ratio)
-    leap = jnp.fmax(state.leap, trust_region.resize(state.leap, norm(step.delta), ratio))
-    limits = select(state.overshooting, (state.radius, state.leap), (radius, leap))
-    return select(outcome.first, (state.radius, jnp.where(size > 0, size, 1)), limits)
+    resized = (
+        trust_region.resize(radius, length, ratio),
+        jnp.fmax(leap, trust_region.resize(leap, norm(step.delta), ratio)),
+    )
+    radius, leap = select(outcome.first | state.overshooting, (radius, leap), resized)
+    # A region far larger than the steps would be shaped by the leap alone, and hide the units.
+    likely = jnp.maximum(length, norm(grad * reciprocal(stiffness)))
+    ample = 10 * likely + task.eps**0.4 * jnp.sqrt(
+        jnp.abs(now.value) + outcome.scales.drop(now.value)
+    )
+    least = jnp.finfo(grad.dtype).tiny
+    return Region(jnp.clip(radius, least, jnp.where(ample > 0, ample, jnp.inf)), leap)
 
 
 def _agreement(task: Task, state: State, step: Step, scales: Scales) -> Array:
