@@ -58,8 +58,9 @@ def fit_many(
     [1. 2. 3.] 3 converged
     """
     batch_dims = _settings.whole_number(batch_dims, "batch_dims", least=1)
-    by_row = {"sigma": sigma, "x": x, "p0": p0, "bounds": bounds, "fixed": fixed}
-    by_row = {name: _marked(tree) for name, tree in by_row.items()}
+    named = {"sigma": sigma, "x": x, "p0": p0, "bounds": bounds, "fixed": fixed}
+    named |= {"loss_scale": loss_scale, "tol": tol}
+    by_row = {name: _marked(tree) for name, tree in named.items()}
     refuse_misaligned(y=y, **by_row | ({"sigma": sigma} if np.ndim(sigma) == 2 else {}))
     y = _lazy_array(y.value if isinstance(y, each) else y, "y")
     if y.ndim <= batch_dims:
@@ -67,13 +68,7 @@ def fit_many(
             f"y has shape {y.shape}, which leaves no axis of data after batch_dims={batch_dims}"
         )
     shape = y.shape[:batch_dims]
-    named = {
-        "x": x,
-        "p0": p0,
-        "sigma": _read_sigma(sigma, y.shape, batch_dims),
-        "loss_scale": loss_scale,
-    }
-    named |= {"bounds": bounds, "fixed": fixed, "tol": tol, "y": each(y)}
+    named |= {"sigma": _read_sigma(sigma, y.shape, batch_dims), "y": each(y)}
     arrays: list[tuple[str, Any]] = []
     shared = {name: _extract(named[name], name, shape, arrays) for name in sorted(named)}
 
@@ -99,19 +94,8 @@ def fit_many(
             )
             for name, a in arrays
         ]
-        reads = (
-            model,
-            shared,
-            shapes,
-            method,
-            prox,
-            max_steps,
-            history,
-            absolute_sigma,
-            loss,
-            precision,
-        )
-        return reuse(lambda: (trace(one, shapes), extras[-1]), *reads)
+        choices = method, prox, max_steps, history, absolute_sigma, loss, precision
+        return reuse(lambda: (trace(one, shapes), extras[-1]), model, shared, shapes, *choices)
 
     precision, traced, (join, predictor, *rest) = _precision.prepare(
         build, (p0, x, y, sigma), (), dtype
@@ -145,13 +129,10 @@ def _read_sigma(sigma: Any, shape: tuple[int, ...], batch_dims: int) -> Any:
         return sigma
     sigma = sigma.reshape((1,) * (len(shape) - sigma.ndim) + sigma.shape)
     full = shape[:batch_dims] + sigma.shape[batch_dims:]
-    return each(
-        sigma
-        if sigma.shape == full
-        else as_array(sigma, "sigma")
-        .__array_namespace__()
-        .broadcast_to(as_array(sigma, "sigma"), full)
-    )
+    if sigma.shape != full:
+        sigma = as_array(sigma, "sigma")
+        sigma = sigma.__array_namespace__().broadcast_to(sigma, full)
+    return each(sigma)
 
 
 def _extract(

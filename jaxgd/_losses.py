@@ -75,7 +75,7 @@ class Robust(_Weighted):
         Then, as for a median, the curvature comes from the slopes on either side of a window.
         """
         logs = jnp.log(jnp.maximum(jnp.abs(residual), self.scale / 10))
-        middle = jnp.inf
+        middle = logs.max()
         for _ in range(5):  # outliers count as if they were nearer; a median would need a sort
             middle = jnp.mean(jnp.minimum(logs, middle + 1), where=present)
         typical = jnp.exp(middle)

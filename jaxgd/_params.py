@@ -32,6 +32,10 @@ class Layout:
         return np.dtype("f8" if any(d.char in "dD" for d in self.dtypes) else "f4")
 
     @property
+    def is_real(self) -> bool:
+        return all(dtype.kind != "c" for dtype in self.dtypes)
+
+    @property
     def sizes(self) -> list[int]:
         return [math.prod(s) * (1 + (d.kind == "c")) for s, d in zip(self.shapes, self.dtypes)]
 

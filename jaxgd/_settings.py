@@ -23,7 +23,7 @@ from ._slices import solve_in_slices
 from ._solve import solve, solve_now, solve_unoptimised
 from ._status import ConvergenceWarning, Status
 from ._task import Job, Settings, TracedProx
-from ._trace import trace
+from ._trace import Traced, trace
 from .prox import Prox
 
 J = TypeVar("J", bound=Job)
@@ -95,17 +95,16 @@ def _trace_prox(prox: Prox | None, start: Parameters, limited: bool) -> TracedPr
         raise TypeError(f"prox must come from jaxgd.prox, as in jaxgd.prox.l1(0.1), not {prox!r}")
     if limited and not prox.is_separable:
         raise ValueError("bounds and fixed combine with the l1 and elastic_net prox, but no other")
-    structure = start.structure
 
-    def apply(leaves: list[jax.Array], steps: Any) -> list[jax.Array]:
-        step = [t.real for t in steps] if prox.is_separable else steps
-        return jax.tree.leaves(prox.apply(structure.unflatten(leaves), step))
+    def on_leaves(fun: Callable[..., PyTree], *shapes: Any) -> Traced:
+        def call(leaves: list[jax.Array], *steps: Any) -> list[jax.Array]:
+            outputs = fun(start.structure.unflatten(leaves), *jax.tree.map(jnp.real, steps))
+            return list(map(jnp.asarray, jax.tree.leaves(outputs)))
 
-    steps = start.leaves if prox.is_separable else np.zeros((), start.layout.dtype)
-    penalty = trace(
-        lambda leaves: jnp.asarray(prox.penalty(structure.unflatten(leaves))), start.leaves
-    )
-    return TracedProx(trace(apply, start.leaves, steps), penalty, prox.is_separable)
+        return trace(call, start.leaves, *shapes)
+
+    pool = on_leaves(prox.pool) if prox.pool and start.layout.is_real else None
+    return TracedProx(on_leaves(prox.apply, start.leaves), on_leaves(prox.penalty), pool)
 
 
 def run(

@@ -19,10 +19,9 @@ from ._trace import Traced
 @record
 class TracedProx:
     apply: Traced
-    """(leaves, step) -> leaves"""
+    """(leaves, steps) -> leaves"""
     penalty: Traced
-    is_separable: bool = static()
-    """Then each entry has a step of its own."""
+    pool: Traced | None
 
 
 @record
@@ -87,8 +86,7 @@ class Task:
         layout, prox = self.settings.layout, self.settings.prox
         if prox is None:
             return x
-        step = jnp.asarray(step, x.dtype)
-        steps = layout.unflatten(jnp.broadcast_to(step, x.shape)) if prox.is_separable else step
+        steps = layout.unflatten(jnp.full_like(x, step))
         return layout.flatten(prox.apply(layout.unflatten(x), steps))
 
     def feasible(self, x: Array, step: Array | float = 0.0) -> Array:
@@ -98,7 +96,7 @@ class Task:
 
     def penalty(self, x: Array) -> Array:
         assert self.settings.prox is not None
-        return self.settings.prox.penalty(self.settings.layout.unflatten(x)).astype(x.dtype)
+        return self.settings.prox.penalty(self.settings.layout.unflatten(x))[0].astype(x.dtype)
 
     def complete(self, point: Point) -> Point:
         """Add the penalty, and clear the parts of the gradient that can never be followed."""

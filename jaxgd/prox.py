@@ -24,8 +24,10 @@ class Prox:
     """A penalty and its proximal map, both on trees like the start."""
 
     apply: Callable[[PyTree, Any], PyTree]
-    """Its step is a number or, if it is separable, a list with a step for each leaf's entries."""
+    """Its steps are a list, with an array for each leaf. A projection has no use for them."""
     penalty: Callable[[PyTree], Any]
+    pool: Callable[[PyTree], PyTree] | None = None
+    """Gives each entry the norm of its group, which shares a step. None if all share one."""
     is_separable: bool = False
     is_projection: bool = False
 
@@ -63,7 +65,7 @@ def elastic_net(l1: Any, l2: Any) -> Prox:
     def penalty(tree: PyTree) -> Any:
         return sum(jnp.sum(jnp.abs(x) * (a + b * jnp.abs(x) / 2)) for x, a, b in terms(tree))
 
-    return Prox(apply, penalty, is_separable=True)
+    return Prox(apply, penalty, pool=lambda tree: tree, is_separable=True)
 
 
 def group_lasso(weight: Any, groups: Any = None) -> Prox:
@@ -94,11 +96,15 @@ def group_lasso(weight: Any, groups: Any = None) -> Prox:
             norms = jnp.where(squares > 0, jnp.sqrt(jnp.where(squares > 0, squares, 1)), 0)
             yield x, w, norms, member.reshape(x.shape)
 
-    def apply(tree: PyTree, step: jax.Array) -> PyTree:
-        shrunk = [_shrink(x, norms[member], step * w) for x, w, norms, member in terms(tree)]
+    def apply(tree: PyTree, steps: list[jax.Array]) -> PyTree:
+        pairs = zip(terms(tree), steps)
+        shrunk = [_shrink(x, norms[member], t * w) for (x, w, norms, member), t in pairs]
         return split(tree, is_parameter)[1](shrunk)
 
-    return Prox(apply, lambda tree: sum(w * jnp.sum(norms) for _, w, norms, _ in terms(tree)))
+    def penalty(tree: PyTree) -> Any:
+        return sum(w * jnp.sum(norms) for _, w, norms, _ in terms(tree))
+
+    return Prox(apply, penalty, lambda tree: [norms[member] for *_, norms, member in terms(tree)])
 
 
 def projection(project: Callable[..., PyTree], *args: Any, **kwargs: Any) -> Prox:
@@ -111,7 +117,7 @@ def projection(project: Callable[..., PyTree], *args: Any, **kwargs: Any) -> Pro
     [0.75 0.25 0.  ]
     """
 
-    def apply(tree: PyTree, step: jax.Array) -> PyTree:
+    def apply(tree: PyTree, steps: list[jax.Array]) -> PyTree:
         return project(tree, *args, **kwargs)
 
     return Prox(apply, lambda tree: 0.0, is_projection=True)

@@ -126,3 +126,19 @@ def test_l1_with_bounds_and_fixed_entries_from_the_wrong_signs(method):
     assert r.success.all()
     assert_allclose(r.x, expected, atol=1e-7)
     assert np.array_equal(r.x == 0, expected == 0)
+
+
+@pytest.mark.parametrize(("dtype", "slack"), [("float64", 1e-6), ("float32", 2e-3)])
+def test_groups_in_their_own_units(dtype, slack):
+    def solve(units):
+        def loss(groups):
+            return squares(jnp.concatenate([w * unit for w, unit in zip(groups, units)]))
+
+        penalty = prox.group_lasso(tuple(1.2 * unit for unit in units))
+        return jaxgd.minimize(loss, (np.zeros(3),) * 4, prox=penalty, dtype=dtype)
+
+    units = (100.0, 0.01, 1.0, 3000.0)
+    r = solve(units)
+    assert r.success
+    assert r.nfev < 500
+    assert_allclose(np.array(r.x) * np.c_[list(units)], solve((1.0,) * 4).x, atol=slack)

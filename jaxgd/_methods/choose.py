@@ -44,7 +44,7 @@ def choose_method(
 
 
 def _has_orthants(start: Parameters, prox: Prox) -> bool:
-    return prox.is_separable and all(dtype.kind != "c" for dtype in start.layout.dtypes)
+    return prox.is_separable and start.layout.is_real
 
 
 def _default(start: Parameters, prox: Prox | None, residuals: int, work: float) -> Method:

@@ -43,9 +43,7 @@ class Proximal(Method):
     def init(self, task: Task) -> State:
         x, prox = task.start, task.settings.prox
         one, count = jnp.ones((), x.dtype), jnp.int32(0)
-        is_real = all(dtype.kind != "c" for dtype in task.settings.layout.dtypes)
-        is_separable = prox is not None and prox.is_separable and is_real
-        metric, tally = (jnp.ones_like(x), Tally.empty(x)) if is_separable else (one, None)
+        metric, tally = (jnp.ones_like(x), Tally.empty(x)) if prox and prox.pool else (one, None)
         return State(one, metric, tally, count, count, x, count, Secant.empty(x))
 
     def accepts(self, task: Task, state: State, step: Step, scales: Scales) -> Array:
@@ -95,14 +93,21 @@ def _rate(task: Task, state: State, outcome: Outcome) -> Array:
 
 
 def _metric(task: Task, state: State, outcome: Outcome) -> tuple[Array, Tally | None]:
-    if state.tally is None:
+    step, layout, prox = outcome.step, task.settings.layout, task.settings.prox
+    if state.tally is None or prox is None or (pool := prox.pool) is None:
         return state.metric, None
-    step = outcome.step
+
+    def pooled(vector: Array) -> Array:
+        return layout.flatten(pool(layout.unflatten(vector)))
+
     change, counts = step.trial.grad - step.before.grad, outcome.accepted & (step.curvature > 0)
-    tally = state.tally.plus(step.delta, change, step.curvature, counts)
+    tally = state.tally.plus(pooled(step.delta), pooled(change), step.curvature, counts)
     # In a valley the steps are alike, so it takes more of them to tell the units.
     return lax.cond(
         tally.pairs >= 5 + 2 * state.overshoots,
-        lambda: (tally.rescale(state.metric, task.eps * outcome.now.x), Tally.empty(step.delta)),
+        lambda: (
+            tally.rescale(state.metric, task.eps * pooled(outcome.now.x)),
+            Tally.empty(step.delta),
+        ),
         lambda: (state.metric, tally),
     )
