@@ -151,8 +151,8 @@ def holds_integers(tree: PyTree) -> tuple[bool, ...]:
 def _is_integral(value: Any) -> bool:
     if isinstance(value, list | range):
         return all(map(_is_integral, value))
-    if is_pandas(value) and value.dtype.kind == "f" and value.hasnans:  # a gap makes them floats
-        return bool((value.dropna() % 1 == 0).all())
+    if is_pandas(value) and value.dtype.kind == "f" and value.isna().any():
+        return bool((value.dropna() % 1 == 0).all())  # a gap makes pandas hold them as floats
     if hasattr(value, "dtype"):
         return getattr(value.dtype, "categories", value).dtype.kind in "iu"
     return _is_gap(value) or type(value) is int

@@ -449,3 +449,8 @@ def test_robust_errors_ignore_the_size_of_outliers():
     y = rng.normal(size=(300, len(X))) * np.where(np.arange(len(X)) % 4, 1, 1e6)
     f = jaxgd.fit_many(lambda p, x: p[0] + p[1] * x, X, y, [0, 0], loss="cauchy", loss_scale=2.4)
     assert_allclose(np.median(f.stderr, axis=0), f.params.std(axis=0), rtol=0.2)
+
+
+def test_exact_fit_with_bounds_runs_every_step():
+    f = fit(lambda a, x: a * x, X, 2 * X, 2.0, bounds=(0, None), tol=0, max_steps=3)
+    assert (f.success, f.nit, f.params) == (True, 3, 2)

@@ -95,7 +95,8 @@ def backtrack(task: Task, search: Search, outcome: Outcome) -> Search:
         wall = landing(task, step.before.x, search.direction)
         alpha = jnp.where(search.alpha > wall, jnp.maximum(alpha, wall), alpha)
         # If the objective is not defined there, as log x is not, go most of the way.
-        alpha = jnp.where((search.alpha == wall) & ~step.finite, 0.9 * wall, alpha)
+        has_landed = jnp.abs(search.alpha - wall) < search.alpha / 100
+        alpha = jnp.where(has_landed & ~step.finite, 0.9 * wall, alpha)
     return Search(search.direction, alpha, search.rejections + 1)
 
 

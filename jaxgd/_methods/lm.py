@@ -136,12 +136,8 @@ def _step(
     # Here lengths are in units of the residual's.
     inverse_norms, per_length = reciprocal(norms), reciprocal(length)
     qtr, stretch = factor.qtr * per_length, scale * inverse_norms
-    walls = task.box and Box(
-        *(
-            jnp.where(norms > 0, (side - origin.x) * norms * (room * per_length), 0)
-            for side in task.box
-        )
-    )
+    unit = room * norms * per_length
+    walls = task.box and Box(*(jnp.where(unit > 0, (at - origin.x) * unit, 0) for at in task.box))
     move = _restrict(task, factor._replace(qtr=qtr), stretch, radius * per_length, walls)
     x = task.feasible(origin.x + move * length * inverse_norms)
     change = dot(factor.r, move)

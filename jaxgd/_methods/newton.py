@@ -37,8 +37,8 @@ class Newton(Method):
     """Newton's method: each step s minimises ∇fᵀs + ½sᵀ∇²f s within a trust region.
 
     Up to 200 variables it uses the exact Hessian, and beyond that conjugate gradients on
-    Hessian-vector products. It follows negative curvature, so it leaves saddles. The objective
-    needs second derivatives.
+    Hessian-vector products. The region is scaled to the units of each variable. It follows
+    negative curvature, so it leaves saddles. The objective needs second derivatives.
 
     >>> import jaxgd
     >>> saddle = lambda p: p[0] ** 2 + (p[1] ** 2 - 1) ** 2
@@ -64,9 +64,9 @@ class Newton(Method):
         grad, hessian = task.free(now, now.grad), _Hessian(task, now)
         stiffness = _balance.stiffness(hessian.row_norms, grad)
         region = radius, leap = _region(task, state, outcome, stiffness)
-        extent = task.free(
-            now, 1 / (stiffness / radius + jnp.abs(grad) / radius / radius + 1 / leap)
-        )
+        # A variable may go as far as it takes for its curvature or its slope to fill the radius.
+        resistance = (stiffness + jnp.abs(grad) / radius) / radius
+        extent = task.free(now, 1 / (resistance + 1 / leap))
 
         def judge(step: Array) -> Nearness:
             return nearness(now, extent * step, -dot(grad, extent * step) / 2, scales, eps)
@@ -143,9 +143,8 @@ def _region(task: Task, state: State, outcome: Outcome, stiffness: Array) -> Reg
     radius, leap = select(outcome.first | state.overshooting, (radius, leap), resized)
     # A region far larger than the steps would be shaped by the leap alone, and hide the units.
     likely = jnp.maximum(length, norm(grad * reciprocal(stiffness)))
-    ample = 10 * likely + task.eps**0.4 * jnp.sqrt(
-        jnp.abs(now.value) + outcome.scales.drop(now.value)
-    )
+    span = jnp.abs(now.value) + outcome.scales.drop(now.value)
+    ample = 10 * likely + task.eps**0.4 * jnp.sqrt(span)
     least = jnp.finfo(grad.dtype).tiny
     return Region(jnp.clip(radius, least, jnp.where(ample > 0, ample, jnp.inf)), leap)
 
