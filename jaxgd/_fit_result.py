@@ -2,6 +2,7 @@
 
 import html
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -10,14 +11,16 @@ import numpy as np
 import scipy.special
 
 from . import _covariance, _precision
-from ._columns import value_and_columns
 from ._covariance import Errors
 from ._data import is_data, is_number
+from ._losses import Loss
+from ._objective import Squares, Traits
 from ._params import Layout, flat_batch, is_parameter, names
 from ._predictors import Model, call_with_indices, each, paths, read_predictors
 from ._pytree import PyTree, is_traced, record, split, static
 from ._result import Array, History
 from ._status import describe
+from ._trace import trace
 
 
 @record
@@ -130,10 +133,7 @@ class FitResult:
                 vector = layout.flatten(leaves)
                 if not spread:
                     return curve(vector), None
-                values, columns = value_and_columns(curve, vector, takes_roots=True, apart=False)
-                return values, _covariance.propagate(
-                    errors, jnp.moveaxis(jnp.asarray(columns), 0, -1)
-                )
+                return curve(vector), _covariance.propagate(errors, _gradients(curve, vector))
 
             mapped: Any = one
             for _ in range(np.ndim(self.status)):
@@ -185,6 +185,13 @@ class FitResult:
         return (
             f'<div class="tex2jax_ignore mathjax_ignore"><p>{text}</p><table>{body}</table></div>'
         )
+
+
+def _gradients(curve: Callable[[jax.Array], jax.Array], vector: jax.Array) -> jax.Array:
+    """As `jacfwd`, but for any model that can be fitted, such as an ODE or a power of 0."""
+    traced = trace(curve, vector)
+    flat = Squares(lambda v: traced(v).ravel(), Loss(), Traits.of(traced, Layout.of([vector])))
+    return jnp.asarray(flat.jacobian(vector)[1]).T.reshape(*traced.outputs.shape, len(vector))
 
 
 def _format(value: float, error: float, at_bound: bool) -> tuple[str, str]:

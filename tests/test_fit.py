@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 import scipy.optimize
 import scipy.stats
+from jax.experimental.ode import odeint
 from numpy.testing import assert_allclose
 from problems import START, TRUTH, X, line, noisy_peaks, peak, peak_numpy
 
@@ -454,3 +455,11 @@ def test_robust_errors_ignore_the_size_of_outliers():
 def test_exact_fit_with_bounds_runs_every_step():
     f = fit(lambda a, x: a * x, X, 2 * X, 2.0, bounds=(0, None), tol=0, max_steps=3)
     assert (f.success, f.nit, f.params) == (True, 3, 2)
+
+
+def test_band_of_a_model_that_has_only_a_reverse_derivative():
+    t = np.linspace(0, 4, 20)
+    y = np.random.default_rng(0).normal(3 * np.exp(-0.7 * t), 0.02)
+    solved = fit(lambda p, t: odeint(lambda u, t: -p[1] * u, p[0], t), t, y, [2, 1])
+    closed = fit(lambda p, t: p[0] * jnp.exp(-p[1] * t), t, y, [2, 1])
+    assert_allclose(solved.band(t), closed.band(t), atol=1e-5)
