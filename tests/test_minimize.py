@@ -507,3 +507,12 @@ def test_newton_soon_crosses_a_plateau():
     r = jaxgd.minimize(lambda x: -jnp.exp(-jnp.sum((x - 1) ** 2)), [13, 17], method="newton")
     assert r.nfev < 30
     assert_allclose(r.x, 1)
+
+
+@pytest.mark.parametrize("dtype", ["float64", "float32"])
+def test_newton_with_every_step_blocked_does_not_succeed(dtype):
+    def blocked(x):
+        return jnp.sum((x - 1) ** 2) + jnp.where(x[0] > 0, jnp.nan, 0)
+
+    with pytest.warns(ConvergenceWarning):
+        assert not jaxgd.minimize(blocked, np.zeros(2, dtype), method="newton").success

@@ -83,7 +83,8 @@ class Newton(Method):
         if task.box:  # at a saddle either sign descends, and a bound may block one
             mirrored = task.feasible(now.x - step)
             x = jnp.where(gain(mirrored) > gain(x), mirrored, x)
-        near = judge(steps.undamped).provided(steps.convex)
+        # A rejection brings the point no nearer, though a region that shrinks away suggests it.
+        near = judge(steps.undamped).provided(steps.convex & (outcome.accepted | state.was_close))
         # The model's minimum may be only an inflection, as in x³, so one trial goes well beyond it.
         overshooting = near.close & ~state.was_close & (task.settings.tol is None)
         x = jnp.where(overshooting, task.feasible(now.x + 8 * extent * steps.undamped), x)
