@@ -29,6 +29,10 @@ class Scales(NamedTuple):
         """How far this value is from the first."""
         return jnp.abs(self.first_value - value)
 
+    def span(self, value: Array) -> Array:
+        """The range of values that the run has seen, and 0."""
+        return jnp.abs(value) + self.drop(value)
+
 
 class Nearness(NamedTuple):
     settled: Array

@@ -174,12 +174,6 @@ def _inward(task: Task, x: Array, way: Array) -> Array:
     return jnp.where(task.box.holds(x, -way), 0, way) if task.box else way
 
 
-def _extent(outcome: Outcome) -> Array:
-    """The range of values that the run has seen, and 0."""
-    value = outcome.now.value
-    return jnp.abs(value) + outcome.scales.drop(value)
-
-
 def curves_up(task: Task, outcome: Outcome) -> Array:
     """Whether a probe met more upward curvature than the rounding of the gradient would give."""
     step, value = outcome.step, jnp.abs(outcome.now.value)
@@ -198,7 +192,7 @@ def _relative(outcome: Outcome, step: Array) -> Array:
 
 def is_soft(task: Task, outcome: Outcome, step: Array, curvature: Array | float) -> Array:
     """Whether a step met as little curvature as there is where a run settles on x³."""
-    size = _extent(outcome)
+    size = outcome.scales.span(outcome.now.value)
     return (curvature < task.eps**0.25 * size * _relative(outcome, step) ** 2) | (size == 0)
 
 
@@ -273,7 +267,7 @@ def repeated(
 
 def met_a_cliff(task: Task, search: Search, outcome: Outcome) -> Array:
     """Whether a short probe found a jump, which no curvature can describe."""
-    step, size = outcome.step, _extent(outcome)
+    step, size = outcome.step, outcome.scales.span(outcome.now.value)
     is_smooth = step.rise <= 100 * jnp.abs(step.end_slope) + task.eps**0.35 * size
     return (search.rejections == 0) & ~(step.finite & is_smooth)
 

@@ -144,8 +144,7 @@ def _region(task: Task, state: State, outcome: Outcome, stiffness: Array) -> Reg
     radius, leap = select(outcome.first | state.overshooting, (radius, leap), resized)
     # A region far larger than the steps would be shaped by the leap alone, and hide the units.
     likely = jnp.maximum(length, norm(grad * reciprocal(stiffness)))
-    span = jnp.abs(now.value) + outcome.scales.drop(now.value)
-    ample = 10 * likely + task.eps**0.4 * jnp.sqrt(span)
+    ample = 10 * likely + task.eps**0.4 * jnp.sqrt(outcome.scales.span(now.value))
     least = jnp.finfo(grad.dtype).tiny
     return Region(jnp.clip(radius, least, jnp.where(ample > 0, ample, jnp.inf)), leap)
 
