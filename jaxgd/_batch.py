@@ -12,7 +12,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from . import _precision
 from ._chunks import map_rows
-from ._data import as_arrays
+from ._data import as_arrays, refuse_misaligned
 from ._precision import Precision
 from ._pytree import PyTree, is_array, is_traced
 from ._snapshot import reuse
@@ -41,6 +41,7 @@ def batch(
     """
 
     def batched(*args: PyTree, **keywords: PyTree) -> PyTree:
+        refuse_misaligned(arguments=(args, keywords))
         leaves, structure = jax.tree.flatten(as_arrays((args, keywords), "an argument"))
         axes = _axes(in_axes, structure.unflatten(leaves))
         arrays = [
@@ -144,6 +145,8 @@ def _mapped(fun: Traced, arrays: list[Any], batch_dims: int) -> PyTree:
 def _sharded(fun: Traced, arrays: list[Any], mesh: Mesh, spec: PartitionSpec) -> PyTree:
     local = functools.partial(_mapped, batch_dims=len(spec))
     specs = PartitionSpec(), spec
+    if mesh.explicit_axes:
+        fun, arrays = (jax.reshard(a, NamedSharding(mesh, s)) for a, s in zip((fun, arrays), specs))
     return jax.shard_map(local, mesh=mesh, in_specs=specs, out_specs=spec, check_vma=False)(
         fun, arrays
     )

@@ -2,12 +2,13 @@
 
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from ._linalg import dot, norm, reciprocal
-from ._objective import Linearisation
+from ._objective import Linearisation, Objective
 
 
 class Errors(NamedTuple):
@@ -47,16 +48,30 @@ def propagate(errors: Errors, gradients: Array) -> Array:
     return jnp.where(is_free, jnp.inf, norm(jnp.where(dropped, 0, changes)))
 
 
-def from_hessian(hessian: Array, eps: float) -> Errors:
+def from_likelihood(objective: Objective, x: Array, free: Array) -> Errors:
     """The errors of H⁻¹: infinite along a flat direction, and NaN if H is not that of a minimum."""
+    eps, eye, fixed_x = objective.traits.eps, jnp.eye(len(x), dtype=x.dtype), lax.stop_gradient(x)
+    hessian = lax.stop_gradient(jnp.where(free & free[:, None], objective.hessian(fixed_x), 0))
     scale = reciprocal(jnp.sqrt(jnp.abs(jnp.diagonal(hessian))))
     values, vectors = jnp.linalg.eigh(hessian * scale * scale[:, None])
-    # The estimate is itself only near the minimum, so a flat direction is only nearly flat.
-    flat = values <= eps**0.75 * len(values)
-    root = scale[:, None] * vectors * jnp.where(flat, 0, 1 / jnp.sqrt(jnp.where(flat, 1, values)))
+    axes = (scale[:, None] * vectors).T
+
+    # A curved valley is flat only along its floor, which one more Newton step reaches.
+    slopes = dot(axes, jnp.where(free, objective.evaluate(fixed_x).grad, 0))
+    moves = jnp.where((values > eps**0.25) & (slopes**2 < 1e-4 * values), slopes / values, 0)
+    floor = x - lax.stop_gradient(dot(moves, axes))
+    # Measured along the axes, a small curvature is not lost in the rounding of the large ones.
+    products = jnp.where(free, jax.vmap(objective.hessian_times(floor))(axes), 0)
+    table = jnp.tril(dot(axes, products.T))
+    curvatures = jnp.diagonal(table)
+
+    flat = curvatures <= 4 * eps * len(x)
+    table = jnp.where(flat | flat[:, None], eye, table + jnp.tril(table, -1).T)
+    lower = jnp.linalg.cholesky(table)
+    root = jax.scipy.linalg.solve_triangular(lower, ~flat[:, None] * axes, lower=True).T
     undetermined = jnp.sum(jnp.where(flat, jnp.abs(vectors), 0), axis=1) > eps**0.25
     stderr = jnp.where(undetermined, jnp.inf, norm(root))
-    return Errors(jnp.where(values[0] >= -(eps**0.4), stderr, jnp.nan), root)
+    return Errors(jnp.where(curvatures.min() >= -(eps**0.4), stderr, jnp.nan), root)
 
 
 def matrix(stderr: Any, root: Any) -> Any:

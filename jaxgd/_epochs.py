@@ -69,14 +69,15 @@ class Trainer:
     """The sharding of a batch, if the devices share the work of each step."""
 
     @jax.jit
-    def outcome(self, state: State) -> tuple[list[Array], list[Array], Array, Array]:
+    def outcome(
+        self, state: State, has_blown_up: Any
+    ) -> tuple[list[Array], list[Array], Array, Array]:
         """The parameters and state to return, the status, and whether that is a success."""
         kept = self.program.answer(state.leaves, state.optimizer), state.model_state
         if state.best:
             kept = select(state.best.epoch > 0, state.best[:2], kept)
-        status = jnp.where(
-            state.status == Status.RUNNING, jnp.int32(Status.MAX_STEPS), state.status
-        )
+        at_the_end = jnp.where(has_blown_up & (not state.best), Status.DIVERGED, Status.MAX_STEPS)
+        status = jnp.where(state.status == Status.RUNNING, jnp.int32(at_the_end), state.status)
         return *kept, status, (status == Status.MAX_STEPS) | (status == Status.CONVERGED)
 
 

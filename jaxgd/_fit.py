@@ -118,7 +118,7 @@ def fit(
                 "x has gaps, and the model's other rows depend on them, as with a difference, a "
                 "mean or an ODE. Drop those rows, or fill in x there and set y to NaN."
             )
-        _settings.explain_start(job, result, "model", job.data.y.shape, bool(predictor.indices))
+        _settings.explain_start(job, result, "model", job.data.y.shape)
     _settings.warn_if_failed(result, max_steps)
     return result
 
@@ -212,6 +212,8 @@ def _guess(
         def call(x: list[Array], data: Observations) -> PyTree:
             y = jnp.where(data.missing(), jnp.nan, data.y)
             start = guess(join_x([a.astype(int) if i else a for a, i in zip(x, indices)]), y)
+            # An integer such as `jnp.argmax(y)` is a start here, not a setting to leave alone.
+            start = jax.tree.map(lambda a: precision.cast(a) if is_traced(a) else a, start)
             return Parameters(start, "p0", precision).tree
 
         return trace(call, x, data)
@@ -222,13 +224,18 @@ def _guess(
     return restore(run_traced(traced, x, data))
 
 
+def _zero_if_integer(leaf: Any) -> Any:
+    """An integer array in the start is not fitted, so it has the error of a fixed one."""
+    return leaf * 0 if is_array(leaf) and jnp.issubdtype(leaf.dtype, jnp.integer) else leaf
+
+
 def as_fit_result(
     solution: Solution, join: Callable[..., PyTree], model: Model, method: str, known_noise: bool
 ) -> FitResult:
     report = solution.report
     return FitResult(
         params=join(solution.x),
-        stderr=join(report.stderr),
+        stderr=jax.tree.map(_zero_if_integer, join(report.stderr)),
         cov_root=report.root,
         chi2=report.chi2,
         dof=report.dof,

@@ -60,8 +60,7 @@ def fit_many(
     batch_dims = _settings.whole_number(batch_dims, "batch_dims", least=1)
     named = {"sigma": sigma, "x": x, "p0": p0, "bounds": bounds, "fixed": fixed}
     named |= {"loss_scale": loss_scale, "tol": tol}
-    by_row = {name: _marked(tree) for name, tree in named.items()}
-    refuse_misaligned(y=y, **by_row | ({"sigma": sigma} if np.ndim(sigma) == 2 else {}))
+    refuse_misaligned(y=y, **named)
     y = _lazy_array(y.value if isinstance(y, each) else y, "y")
     if y.ndim <= batch_dims:
         raise ValueError(
@@ -106,11 +105,6 @@ def fit_many(
     return result
 
 
-def _marked(tree: PyTree) -> tuple[each, ...]:
-    nodes = jax.tree.leaves(tree, lambda node: isinstance(node, each) or is_data(node))
-    return tuple(node for node in nodes if isinstance(node, each))
-
-
 def _lazy_array(value: Any, name: str) -> Any:
     """As `as_array`, but masked and byte-swapped arrays are converted later, a chunk at a time."""
     return value if is_array(value) and value.dtype.kind in "biufc" else as_array(value, name)
@@ -147,7 +141,8 @@ def _extract(
         if array.shape[: len(shape)] != shape:
             raise ValueError(
                 f"{name}: each(...) holds shape {array.shape}, "
-                f"which does not begin with the batch shape {shape}"
+                f"which does not begin with the batch shape {shape}. "
+                "If that is one data set's part of a list, pass each(np.stack(...))."
             )
         arrays.append((name, array))
         return ROW

@@ -12,7 +12,7 @@ import scipy.special
 
 from . import _covariance, _precision
 from ._covariance import Errors
-from ._data import is_data, is_number
+from ._data import is_data, is_number, with_column_order
 from ._losses import Loss
 from ._objective import Squares, Traits
 from ._params import Layout, flat_batch, is_parameter, names
@@ -121,14 +121,16 @@ class FitResult:
             arrays, _, join_x = read_predictors(x, precision)
             indices = [path in self.model.indices for path in paths(join_x(arrays))]
 
+            def model(params: PyTree, arrays: list[jax.Array]) -> jax.Array:
+                x = with_column_order(join_x(arrays), self.model.columns)
+                return jnp.asarray(self.model.fun(params, x))
+
             def one(leaves: list[jax.Array], errors: Errors, arrays: list[jax.Array]) -> Any:
                 layout = Layout.of(leaves)
 
                 def curve(vector: jax.Array) -> jax.Array:
                     params = join(layout.unflatten(vector))
-                    return call_with_indices(
-                        lambda x: jnp.asarray(self.model.fun(params, join_x(x))), arrays, indices
-                    )
+                    return call_with_indices(lambda x: model(params, x), arrays, indices)
 
                 vector = layout.flatten(leaves)
                 if not spread:

@@ -10,6 +10,7 @@ from jax import Array
 
 from . import _covariance, _precision
 from ._limits import require_memory
+from ._linalg import dot, norm
 from ._minimize import trace_objective
 from ._objective import Objective, Traits
 from ._params import Layout, Parameters, is_parameter, names
@@ -38,7 +39,8 @@ def covariance(
     """The covariance (∇²fun)⁻¹ at `r.x`, where `fun(x, *args)` is a negative log-likelihood.
 
     As in `fit`, `stderr` is inf for a parameter that the likelihood does not determine, 0 for one
-    that was fixed, and NaN for one on a bound or if the run failed.
+    that was fixed, and NaN for one on a bound or if the run failed. It is NaN too if a `prox` held
+    `r.x` over one standard error from the minimum.
 
     >>> import jax.numpy as jnp, numpy as np, jaxgd
     >>> counts = np.array([3, 5, 4, 4])
@@ -67,7 +69,8 @@ def covariance(
                 traced,
                 arrays,
                 point.leaves,
-                [_masks(tree, point) for tree in (r.fixed, r.at_bound)],
+                _of_parameters(r.grad, point),
+                [_of_parameters(tree, point) for tree in (r.fixed, r.at_bound)],
                 r.success,
                 point.layout,
             )
@@ -75,12 +78,12 @@ def covariance(
     return Covariance(point.join(stderr), cov, names(point.tree))
 
 
-def _masks(tree: PyTree, point: Parameters) -> list[Any]:
+def _of_parameters(tree: PyTree, point: Parameters) -> list[Any]:
     if tree is None:
         return [False] * len(point.leaves)
     return [
-        mask
-        for mask, leaf in zip(jax.tree.leaves(tree), jax.tree.leaves(point.tree))
+        entry
+        for entry, leaf in zip(jax.tree.leaves(tree), jax.tree.leaves(point.tree))
         if is_parameter(leaf)
     ]
 
@@ -90,6 +93,7 @@ def _errors(
     fun: Traced,
     args: list[Any],
     leaves: list[Array],
+    grad: list[Array],
     constrained: Any,
     success: Array,
     layout: Layout,
@@ -100,7 +104,8 @@ def _errors(
     )
     fixed, at_bound = (layout.flatten(masks) != 0 for masks in constrained)
     free = ~(fixed | at_bound)
-    hessian = jnp.where(free & free[:, None], objective.hessian(x), jnp.diag(~free).astype(x.dtype))
-    stderr, root = _covariance.from_hessian(hessian, objective.traits.eps)
-    stderr = jnp.where(at_bound | ~success, jnp.nan, jnp.where(fixed, 0, stderr))
+    stderr, root = _covariance.from_likelihood(objective, x, free)
+    # Under a prox the gradient need not vanish, and the Hessian then says little about the errors.
+    is_minimum = norm(dot(jnp.where(free, layout.flatten(grad), 0), root)) < 1
+    stderr = jnp.where(at_bound | ~(success & is_minimum), jnp.nan, jnp.where(fixed, 0, stderr))
     return layout.unflatten(stderr), _covariance.matrix(stderr, root * free[:, None])

@@ -133,7 +133,8 @@ def _judge(task: Task, outcome: Outcome, proposal: Proposal, slope: Array, nit: 
     # Steps only creep towards a value of -inf, so one near it is enough.
     bottom = jnp.minimum(-most / 100, -100 * jnp.abs(scales.first_value))
     ran_away = (scales.reach > far) | (now.value < bottom)
-    blew_up = (trial.value == -jnp.inf) | (~outcome.step.finite & (now.value > scales.first_value))
+    is_lost = ~outcome.step.finite | (outcome.accepted & (outcome.step.end_slope == 0))
+    blew_up = (trial.value == -jnp.inf) | (is_lost & (now.value > scales.first_value))
 
     status = jnp.int32(Status.RUNNING)
     for condition, verdict in (  # a later row overrides an earlier one

@@ -16,7 +16,7 @@ from ._precision import Precision
 from ._solve import solve
 from ._trace import trace
 
-# Where a segment is checked for a hill. Irrational, so that no period of the objective hides one.
+# Where a segment is probed. Irrational, so that no period of the objective hides a hill.
 _FRACTIONS = np.array([0.2361, 0.5412, 0.7794])
 
 
@@ -65,7 +65,7 @@ class Merger:
         radius = self.eps**0.75 * (self.spread + np.abs(one.x))
         same = np.all(np.abs(one.x - other.x) <= radius, axis=1)
         doubtful = np.flatnonzero(~same & self._is_convex(one, other) & self._is_convex(other, one))
-        same[doubtful] = self._has_no_hill(one.take(doubtful), other.take(doubtful))
+        same[doubtful] = self._share_a_bowl(one.take(doubtful), other.take(doubtful))
         graph = scipy.sparse.coo_array((np.ones(same.sum()), (a[same], b[same])), (count, count))
         return scipy.sparse.csgraph.connected_components(graph, directed=False)[1]
 
@@ -83,14 +83,19 @@ class Merger:
             a, b
         )
 
-    def _has_no_hill(self, a: Ends, b: Ends) -> np.ndarray:
+    def _share_a_bowl(self, a: Ends, b: Ends) -> np.ndarray:
+        """Between them lies no hill, nor a valley deeper than their slopes allow."""
+
         def value(rows: list[Array]) -> Array:
-            task = self.job.task()
-            return task.complete(task.objective.evaluate(task.feasible(rows[0]))).value
+            task = self._job_from(rows[0]).task()
+            return task.complete(task.objective.evaluate(task.start)).value
 
         points = a.x + _FRACTIONS[:, None, None] * (b.x - a.x)
         values = self._map(value, points.reshape(-1, a.x.shape[1])).reshape(len(_FRACTIONS), -1)
-        return np.all(values <= np.maximum(a.value, b.value) + self._noise(a, b), axis=0)
+        slopes = np.sum(a.grad * (b.x - a.x), axis=1), np.sum(b.grad * (a.x - b.x), axis=1)
+        lowest = np.minimum(a.value, b.value) + 2 * np.min(slopes, axis=0, initial=0)
+        highest, noise = np.maximum(a.value, b.value), self._noise(a, b)
+        return np.all((lowest - noise <= values) & (values <= highest + noise), axis=0)
 
     def _is_saddle(self, ends: Ends) -> np.ndarray:
         """BFGS's audit finds the way down from a saddle, where other methods may rest."""
@@ -100,15 +105,18 @@ class Merger:
             return np.zeros(len(ends.value), bool)
 
         def descend(rows: list[Array]) -> tuple[Array, Array]:
-            start = settings.layout.unflatten(rows[0])
-            again = dataclasses.replace(
-                settings, start=start, method=BFGS(), tol=None, max_steps=np.int32(100), history=0
-            )
-            end = solve(dataclasses.replace(self.job, settings=again))
+            options = {"method": BFGS(), "tol": None, "max_steps": np.int32(100), "history": 0}
+            end = solve(self._job_from(rows[0], **options))
             return settings.layout.flatten(end.x), end.fun
 
         x, value = self._map(descend, ends.x)
         return ~self._is_convex(ends, Ends(x, value, np.zeros_like(x)))
+
+    def _job_from(self, x: Array, **options: Any) -> Minimisation:
+        """Fixed variables take their values from the start, so that must be `x`."""
+        start = self.job.settings.layout.unflatten(x)
+        settings = dataclasses.replace(self.job.settings, start=start, **options)
+        return dataclasses.replace(self.job, settings=settings)
 
     def _map(self, fun: Any, points: np.ndarray) -> Any:
         with self.precision.scope():

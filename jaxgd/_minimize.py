@@ -9,6 +9,7 @@ from jax import Array
 
 from . import _precision, _settings
 from ._arguments import explained, read_args
+from ._data import widened
 from ._loop import Solution
 from ._losses import Loss, Robust, check_loss
 from ._objective import Objective, Point, Squares, Traits, as_real_vector
@@ -215,7 +216,7 @@ def trace_objective(
     join = start.join
 
     def call(leaves: list[Array], arrays: list[Any]) -> tuple[Array, PyTree]:
-        output = fun(join(leaves), *join_args(arrays))
+        output = fun(join(leaves), *join_args(widened(arrays)))
         if has_aux and not (isinstance(output, tuple | list) and len(output) == 2):
             raise TypeError(f"with has_aux=True, {name} must return a pair (value, aux)")
         output, aux = output if has_aux else (output, None)

@@ -49,7 +49,7 @@ class MultistartResult(Result):
 
     @functools.cached_property
     def minima(self) -> Minima:
-        """The distinct minima, without saddles. Two ends are one minimum if no hill parts them."""
+        """The distinct minima, without saddles. Ends in one bowl are one minimum."""
         if is_traced(self) or np.ndim(self.status):
             raise TypeError("minima is made on the host for one search, outside jit and vmap")
 

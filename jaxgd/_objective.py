@@ -28,6 +28,8 @@ class Traits(NamedTuple):
     reverse_only: bool
     takes_roots: bool
     has_slow_product: bool
+    picks: bool
+    """Whether it indexes or multiplies by a matrix, so that its data may leave parameters out."""
 
     @classmethod
     def of(cls, fun: Traced, layout: Layout) -> "Traits":
@@ -43,6 +45,7 @@ class Traits(NamedTuple):
             reverse_only="custom_vjp_call" in used,
             takes_roots=bool(used & {"pow", "sqrt", "cbrt"}),
             has_slow_product=any(map(_products.may_gain, eqns)),
+            picks=bool(used & {"gather", "dot_general"}),
         )
 
 
@@ -150,7 +153,7 @@ def _by_cholesky(
     grad, least = gram[n, :n], limits.tiny / limits.eps
     norms, factor = _linalg.cholesky(gram, _free(box, x, grad))
     in_range = jnp.all((norms > least**0.5) | (box.fixed if box else False)) & (gram[n, n] > least)
-    is_accurate = in_range & (jnp.sum(jnp.square(factor.inverse)) < 10 * n / eps**0.5)
+    is_accurate = in_range & (jnp.sum(jnp.square(factor.inverse)) < 40 / eps**0.5 + 100 * n)
     return is_accurate, grad, Linearisation(jnp.sqrt(2 * value), norms, factor)
 
 

@@ -88,7 +88,7 @@ def _is_flat_list(node: Any) -> bool:
 
 def _samples(frame: Any) -> list[np.ndarray]:
     dtypes = list(frame.dtypes) if frame.ndim == 2 else [frame.dtype]
-    return [np.empty(0, getattr(d, "numpy_dtype", d)) for d in dtypes if d.kind in "iufc"]
+    return [np.empty(0, d.type) for d in dtypes if d.kind in "iufc"]
 
 
 def _needs_float64(array: Any) -> bool:

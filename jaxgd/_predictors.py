@@ -9,10 +9,11 @@ from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
-from jax.extend.core import ClosedJaxpr, JaxprEqn
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
 
-from ._data import as_arrays, holds_integers, is_number
+from ._data import as_arrays, column_names, holds_integers, is_number
 from ._jaxpr import is_inexact
 from ._precision import Precision
 from ._pytree import PyTree, is_array, record, split
@@ -27,11 +28,14 @@ class Model(NamedTuple):
     fun: Callable[..., Any]
     reads: tuple[Any, ...]
     indices: tuple[Any, ...]
+    columns: tuple[Any, ...]
+    """The order of any DataFrame's columns."""
 
     @classmethod
     def of(cls, fun: Any, x: PyTree, reads: Sequence[bool], indices: Sequence[bool]) -> "Model":
         found = paths(x)
-        return cls(fun, *(tuple(itertools.compress(found, mask)) for mask in (reads, indices)))
+        read, indexed = (tuple(itertools.compress(found, mask)) for mask in (reads, indices))
+        return cls(fun, read, indexed, column_names(x))
 
 
 def paths(x: PyTree) -> list[Any]:
@@ -80,15 +84,43 @@ def call_with_indices(
     fun: Callable[[list[Array]], T], leaves: Sequence[Array], indices: Sequence[bool]
 ) -> T:
     """`fun(leaves)`, with the marked ones as integers. One that is out of range picks out NaN."""
-    if not any(indices):
-        return fun(list(leaves))
     leaves = [
         jnp.nan_to_num(leaf, nan=2**30).astype(int) if index else leaf
         for leaf, index in zip(leaves, indices)
     ]
     closed, shapes = jax.make_jaxpr(fun, return_shape=True)(leaves)
-    outputs = jax.core.eval_jaxpr(_unclamped(closed).jaxpr, closed.consts, *leaves)
+    labels = {v for v, index in zip(closed.jaxpr.invars, indices) if index}
+    for eqn in closed.jaxpr.eqns:
+        is_cast = eqn.primitive.name == "convert_element_type" and _reads(eqn, closed.jaxpr.invars)
+        if is_cast and eqn.params["new_dtype"].kind in "iu":
+            labels.update(eqn.outvars)
+    if labels:
+        closed = _unclamped(_unwrapped(closed, labels))
+    outputs = jax.core.eval_jaxpr(closed.jaxpr, closed.consts, *leaves)
     return jax.tree.structure(shapes).unflatten(outputs)
+
+
+def _reads(eqn: JaxprEqn, variables: Any) -> bool:
+    return any(atom is v for atom in eqn.invars for v in variables)
+
+
+def _unwrapped(closed: ClosedJaxpr, labels: set[Any]) -> ClosedJaxpr:
+    """pandas codes a missing category as −1, which JAX would count from the end.
+
+    It does so by `select_n(i < 0, i, i + n)`, where this puts a number past the end for n.
+    """
+    choices = [e for e in closed.jaxpr.eqns if e.primitive.name == "select_n" and _reads(e, labels)]
+
+    def rewrite(eqn: JaxprEqn) -> JaxprEqn:
+        if eqn.primitive.name != "add" or not _reads(eqn, labels):
+            return eqn
+        index, n = eqn.invars
+        if isinstance(n, Literal) and any(e.invars[1:] == [index, *eqn.outvars] for e in choices):
+            return eqn.replace(invars=[index, Literal(np.asarray(2**30, n.aval.dtype), n.aval)])
+        return eqn
+
+    jaxpr = closed.jaxpr.replace(eqns=list(map(rewrite, closed.jaxpr.eqns)))
+    return ClosedJaxpr(jaxpr, closed.consts)
 
 
 def _unclamped(closed: ClosedJaxpr) -> ClosedJaxpr:

@@ -143,13 +143,10 @@ def _head(entries: Any, count: int) -> Any:
     return jax.device_put(head) if isinstance(entries, jax.Array) else head
 
 
-def explain_start(
-    job: Job, result: Any, name: str, shape: tuple[int, ...] | None = None, indexes: bool = False
-) -> None:
+def explain_start(job: Job, result: Any, name: str, shape: tuple[int, ...] | None = None) -> None:
     """Raise if a least-squares job could not start, and name the row at fault.
 
     For a fit, `shape` is that of the data, and a value that is not finite is an error too.
-    `indexes` says whether the model indexes with a part of x.
     """
     if is_traced(result.status) or int(result.status) != Status.NON_FINITE:
         return
@@ -161,12 +158,12 @@ def explain_start(
     bad_values, bad_slopes = ~np.isfinite(np.asarray(values)), ~np.isfinite(rows).all(axis=0)
     if bad_values.any() and shape is None:
         return
-    hint = " An index in x must count from 0, and be less than the length of what it indexes."
     for bad, what, remedy in (
         (
             bad_values,
             f"{name} is",
-            "Choose a start, or bounds, where it is defined." + indexes * hint,
+            "Choose a start, or bounds, where it is defined. Any index in x must count from 0, "
+            "and be less than the length of what it indexes; make a missing one NaN, not -1.",
         ),
         (
             bad_slopes,

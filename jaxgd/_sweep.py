@@ -1,24 +1,25 @@
 """`sweep_learning_rate`: gradient descent at many rates, in one batch."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from . import _precision
 from ._data import as_array
-from ._linalg import length
+from ._linalg import dot, length
 from ._loop import Solution
 from ._methods.gd import GD
 from ._methods.line_search import first_rate
 from ._minimize import Minimisation, as_result, build_job
+from ._objective import Point
 from ._params import Parameters
 from ._precision import Precision
 from ._pytree import PyTree, is_traced, record
-from ._result import Result
+from ._result import History, Result
 from ._settings import Options, whole_number
 from ._solve import solve
 from ._status import OSCILLATING, Status
@@ -32,6 +33,7 @@ class Sweep:
     """`runs` holds a `Result`, with its history, for each of `rates`.
 
     `best` is the rate that converged in the fewest steps or, if none did, that ended lowest.
+    A leap onto a plateau, above where other rates get to, does not count.
     """
 
     best: Any
@@ -82,7 +84,8 @@ def sweep_learning_rate(
 ) -> Sweep:
     """Run `steps` of x ← x − rate·∇fun(x) at each rate, and say how each one fares.
 
-    By default there are 49 rates, from 10⁻⁴ to 10² times the inverse curvature near the start.
+    By default there are 49 rates, from 10⁻⁴ to 10² times the inverse curvature, which is taken
+    between the start and where the slope has halved.
 
     >>> import jaxgd
     >>> s = jaxgd.sweep_learning_rate(lambda x: (x - 1) ** 2, 0.0, rates=[1e-3, 0.4, 1.0, 2.0])
@@ -102,12 +105,7 @@ def sweep_learning_rate(
         def sweep(given: Array | None) -> tuple[Array, Array, Solution]:
             tried = _default_rates(job(1.0)) if given is None else given
             runs = jax.vmap(lambda rate: solve(job(rate)))(tried)
-            by_value = jnp.argmin(jnp.where(jnp.isfinite(runs.fun), runs.fun, jnp.inf))
-            # Runs that are only near enough when the steps run out all tie.
-            nit = jnp.where(runs.success, runs.nit, steps + 1)
-            slope = runs.history.grad_norm[:, -1]  # type: ignore[union-attr]
-            by_steps = jnp.argmin(jnp.where(nit == jnp.min(nit), slope, jnp.inf))
-            return tried[jnp.where(jnp.any(runs.success), by_steps, by_value)], tried, runs
+            return tried[_best(runs)], tried, runs
 
         given = None if rates is None else as_array(rates, "rates").astype(start.layout.dtype)
         if given is not None and (
@@ -122,11 +120,34 @@ def sweep_learning_rate(
     return Sweep(best, tried, as_result(runs, start.join, "gradient descent"))
 
 
+def _best(runs: Solution) -> Array:
+    history = cast(History, runs.history)
+    value, slope = jnp.where(jnp.isfinite(runs.fun), runs.fun, jnp.inf), history.grad_norm[:, -1]
+    # A large rate may leap onto a plateau, where the gradient vanishes at once.
+    has_leapt = jnp.any(history.grad_norm[:, 1:] < 1e-6 * history.grad_norm[:, :-1], axis=1)
+    is_beaten = value - value.min() > 1e-3 * (history.fun[0, 0] - value.min())
+    counts = runs.success & ~(has_leapt & is_beaten)
+    # Runs that are only near enough when the steps run out all tie.
+    nit = jnp.where(counts, runs.nit, len(history.fun[0]))
+    by_steps = jnp.argmin(jnp.where(nit == nit.min(), slope, jnp.inf))
+    return jnp.where(counts.any(), by_steps, jnp.argmin(value))
+
+
 def _default_rates(job: Minimisation) -> Array:
     task = job.task()
     here = task.complete(task.objective.evaluate(task.start))
-    rate = first_rate(task, here)
-    near = task.complete(task.objective.evaluate(task.feasible(here.x - rate / 10 * here.grad)))
+    rate, grad = first_rate(task, here), task.free(here, here.grad)
+
+    def look(rate: Array) -> tuple[Array, Point]:
+        return rate, task.complete(task.objective.evaluate(task.feasible(here.x - rate * grad)))
+
+    def is_as_steep(trial: tuple[Array, Point]) -> Array:
+        way = grad / length(grad)
+        slope = dot(task.free(trial[1], trial[1].grad), way)
+        return (slope > dot(grad, way) / 2) & (trial[0] < 1e9 * rate)
+
+    # On a straight slope, as a robust loss has far out, the curvature lies further on.
+    _, near = lax.while_loop(is_as_steep, lambda trial: look(2 * trial[0]), look(rate / 10))
     inverse_curvature = length(near.x - here.x) / length(near.grad - here.grad)
     middle = jnp.where(
         (inverse_curvature > 0) & jnp.isfinite(inverse_curvature), inverse_curvature, rate

@@ -1,6 +1,7 @@
 """`train`: shuffled minibatch descent. The host checks the input and runs the compiled epochs."""
 
 import dataclasses
+import reprlib
 import time
 import warnings
 from collections.abc import Callable
@@ -14,7 +15,14 @@ from jax.sharding import Mesh, NamedSharding
 
 from . import _precision
 from ._bounds import read_fixed
-from ._data import as_arrays, refuse_gaps, refuse_misaligned
+from ._data import (
+    as_arrays,
+    column_names,
+    is_numeric_list,
+    refuse_gaps,
+    refuse_misaligned,
+    with_column_order,
+)
 from ._epochs import Record, State, Trainer, run_epochs
 from ._methods.gd import GD
 from ._optimizer import is_transformation
@@ -40,6 +48,7 @@ _MESSAGES = {
         "best) parameters with a finite loss. Lower the learning rate or clip the gradients, and "
         "check the data."
     ),
+    Status.DIVERGED: "The loss grew a millionfold. Lower the learning rate or clip the gradients.",
     Status.STOPPED: "Stopped by Ctrl-C. Pass this result as resume= to go on.",
 }
 
@@ -54,8 +63,8 @@ class TrainResult:
         history: For each epoch, the mean `loss`, `validation_loss` and `aux`. Under `jit` or
             `vmap`, the epochs after a stop are NaN.
         epochs: How many epochs have run, resumed ones included.
-        status: `MAX_STEPS` if every epoch ran, `CONVERGED` if `patience` ran out, `NON_FINITE`,
-            or `STOPPED`.
+        status: `MAX_STEPS` if every epoch ran, `CONVERGED` if `patience` ran out, `DIVERGED`,
+            `NON_FINITE` or `STOPPED`.
         success: Whether it is one of the first two.
         state: All that `resume=` needs.
     """
@@ -150,6 +159,8 @@ def train(
         raise TypeError(
             f"optimizer must be an optax transformation such as optax.adam(1e-3), not {optimizer!r}"
         )
+    if not isinstance(resume, TrainResult | None):
+        raise TypeError(f"resume must be the result of an earlier train, not {resume!r}")
     if resume is not None and (validation is None) != (resume.history.validation_loss is None):
         raise ValueError("resume needs validation if the earlier run had it, and only then")
     if resume is not None and model_state is None:
@@ -161,6 +172,7 @@ def train(
         carried = with_float_numbers(model_state, "model_state", precision)
         rows = _read_rows(data, "data", precision)
         held_out = None if validation is None else _read_rows(validation, "validation", precision)
+        held_out = with_column_order(held_out, column_names(rows))
         seed = as_key(key)
         recipe = Recipe(
             loss,
@@ -203,7 +215,7 @@ def train(
             history = jax.tree.map(
                 lambda *parts: jax.device_put(np.concatenate(parts)), *earlier, *slices
             )
-        leaves, kept_state, status, success = trainer.outcome(state)
+        leaves, kept_state, status, success = trainer.outcome(state, _has_blown_up(history.loss))
         result = precision.deliver(
             TrainResult(
                 start.join(leaves),
@@ -251,6 +263,11 @@ def _run_from_host(
     return state, slices
 
 
+def _has_blown_up(losses: Any) -> Any:
+    losses = losses if is_traced(losses) else np.asarray(losses)  # which compiles nothing
+    return len(losses) > 0 and (losses[-1] / 1e6 > abs(losses[0])) & (losses[0] != 0)
+
+
 def _placed(value: Any) -> Any:
     """On a device. An explicit mesh becomes automatic, so that XLA plans the shuffle's traffic."""
     sharding = getattr(value, "sharding", None)
@@ -266,7 +283,12 @@ def _read_rows(data: PyTree, name: str, precision: Precision) -> PyTree:
     leaves, join = split(as_arrays(data, name))
     _precision.refuse_wrapping(leaves, name)
     if not leaves:
-        raise TypeError(f"{name} must hold arrays, not {data!r}")
+        raise TypeError(f"{name} must hold arrays, not {reprlib.repr(data)}")
+    if is_numeric_list(data) and leaves[0].ndim > 1 and len(data) < min(leaves[0].shape[1], 4):
+        raise ValueError(
+            f"{name} is a list of {len(data)} lists, which could be its rows or its columns. "
+            f"For rows pass np.array({name}), and for columns tuple({name})."
+        )
     lengths = {a.shape[0] if a.ndim else 0 for a in leaves}
     if len(lengths) != 1 or 0 in lengths:
         raise ValueError(

@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 
 from ._arguments import explained
+from ._data import widened
 from ._jaxpr import is_inexact
 from ._minimize import as_scalar
 from ._optimizer import Optimizer
@@ -65,7 +66,7 @@ def trace_training(
         extra = {} if model_state is None else {"model_state": join_state(state)}
         if "key" in inspect.signature(fun).parameters:
             extra["key"] = jax.random.wrap_key_data(key, impl=recipe.key_impl)
-        return fun(start.join(leaves), split(like)[1](batch), **extra)
+        return fun(start.join(leaves), split(like)[1](widened(batch)), **extra)
 
     def step(
         leaves: list[Array], state: list[Array], tuned: PyTree, batch: list[Array], key: Array

@@ -32,7 +32,7 @@ _GREY = "#8C8C8C"
 def path(
     r: Result,
     fun: Callable[..., Any],
-    args: tuple[Any, ...] = (),
+    args: Any = (),
     *,
     limits: Any = None,
     ax: Axes | None = None,
@@ -134,8 +134,9 @@ def convergence(
     drawn = np.concatenate([line.get_ydata() for line in handles])
     if np.any(drawn > 0) and not np.any(drawn <= 0):
         ax.set_yscale("log")
-        ceiling = 1e3 * max(curve[0] - lowest for curve in curves if len(curve))
-        if np.nanmax(drawn) > ceiling > 0:  # a run that diverged would flatten the others
+        highest_start = max(curve[0] - lowest for curve in curves if len(curve))
+        ceiling = 1e3 * highest_start if highest_start > 0 else 1e12 * np.nanmin(drawn)
+        if np.nanmax(drawn) > ceiling:  # a run that diverged would flatten the others
             ax.set_ylim(np.nanmin(drawn) / 10, ceiling)
     ax.xaxis.get_major_locator().set_params(integer=True)  # type: ignore[call-arg]
     return _finish(
@@ -236,6 +237,8 @@ def basins(m: MultistartResult, *, ax: Axes | None = None) -> Axes:
     >>> f = lambda x: jnp.sum((x**2 - 1) ** 2)
     >>> ax = jaxgd.plot.basins(jaxgd.multistart(f, 256, bounds=([-2, -2], 2)))
     """
+    if not isinstance(m, MultistartResult):
+        raise TypeError(f"m must be the result of multistart, not a {type(m).__name__}")
     starts, minima = flat_batch(m.starts, 1), m.minima
     if starts.shape[1] > 2:
         raise ValueError(f"basins draws 1 or 2 variables, not {starts.shape[1]}")
@@ -329,9 +332,8 @@ def _history(r: Any) -> Any:
     return r.history
 
 
-def _evaluate(
-    fun: Callable[..., Any], r: Result, args: tuple[Any, ...], points: np.ndarray
-) -> np.ndarray:
+def _evaluate(fun: Callable[..., Any], r: Result, args: Any, points: np.ndarray) -> np.ndarray:
+    args = as_arrays(args if isinstance(args, tuple) else (args,), "args")
     leaves, join = split(r.x, is_parameter)
     layout = Layout.of(leaves)
 

@@ -30,7 +30,7 @@ CASES = [
     ("x holds dates", lambda: fit(line, list(pd.date_range("2020", periods=5)), X, [1, 1])),
     ("x holds dates", lambda: fit(line, pd.date_range("2020", periods=5, tz="UTC"), X, [1, 1])),
     (
-        "y and x have the same index labels",
+        "y and x: two pandas objects have the same labels",
         lambda: fit_many(jnp.multiply, each(SERIES[::-1]), pd.DataFrame(np.eye(5)), 1.0),
     ),
     ("fun must return a scalar", lambda: minimize(lambda x: x**2, [1, 2])),
@@ -77,6 +77,12 @@ CASES = [
     ("in_axes", lambda: jaxgd.batch(jnp.add)(X, X[:3])),
     ("bounds must.*finite", lambda: jaxgd.multistart(bowl, 8, bounds=(0, np.inf))),
     ("same number of rows", lambda: jaxgd.train(lambda p, b: p, 1.0, (X, X[:3]))),
+    ("its rows or its columns", lambda: jaxgd.train(lambda p, b: p, 1.0, [list(X), list(X)])),
+    ("resume must be", lambda: jaxgd.train(lambda p, b: p, 1.0, X, resume=True)),
+    ("args: two pandas", lambda: minimize(jnp.add, 1.0, (SERIES, SERIES[::-1]))),
+    ("arguments: two pandas", lambda: jaxgd.batch(jnp.add)(SERIES, SERIES[::-1])),
+    ("y: two pandas", lambda: fit_many(line, X, [SERIES, SERIES[::-1]], [0, 0])),
+    ("y and x: two", lambda: fit_many(line, SERIES, pd.DataFrame([SERIES[::-1]]), [0, 0])),
     ("need validation", lambda: jaxgd.train(lambda p, b: p, 1.0, X, patience=2)),
 ]
 

@@ -289,7 +289,7 @@ def slopes_by_row(p, x):
 
 @pytest.mark.parametrize("model", [slopes, jax.jit(slopes), slopes_by_row])
 def test_index_past_the_end_is_refused(model):
-    with pytest.raises(ValueError, match=r"row 4.*An index in x"):
+    with pytest.raises(ValueError, match=r"row 4.*index in x"):
         fit(model, CURVES.assign(c=CURVES.c + 1), SLOPED, [1, 1])
     labels = np.stack([CURVES.c, CURVES.c + 1])
     f = jaxgd.fit_many(model, {"t": CURVES.t, "c": jaxgd.each(labels)}, [SLOPED] * 2, [1, 1])
@@ -463,3 +463,43 @@ def test_band_of_a_model_that_has_only_a_reverse_derivative():
     solved = fit(lambda p, t: odeint(lambda u, t: -p[1] * u, p[0], t), t, y, [2, 1])
     closed = fit(lambda p, t: p[0] * jnp.exp(-p[1] * t), t, y, [2, 1])
     assert_allclose(solved.band(t), closed.band(t), atol=1e-5)
+
+
+def test_a_valley_that_leads_to_infinity_is_no_minimum():
+    t, rng = np.linspace(0, 10, 100, dtype="float32"), np.random.default_rng(0)
+    offsets = 10 ** rng.uniform(0, 3, (200, 1))
+    y = rng.normal(5 * np.exp(-0.5 * t) + offsets, 0.05).astype("float32")
+    f = jaxgd.fit_many(lambda p, t: p[0] * jnp.exp(-p[1] * t) + p[2], t, y, [1, 1, 1])
+    assert f.success.any()
+    assert f.chi2[f.success].max() < 2 * 100 * 0.05**2
+
+
+def test_errors_of_many_correlated_parameters_in_float32():
+    group, year = np.repeat(np.arange(300), 3), np.tile(np.arange(2010, 2013, dtype="f4"), 300)
+    y = np.random.default_rng(0).normal(0.5 * (year - 2010)).astype("f4")
+    x, start = (jnp.asarray(group), year), jnp.zeros(301)
+    f = fit(lambda p, x: p[x[0]] + p[-1] * x[1], x, y, start, absolute_sigma=True)
+    assert_allclose(f.stderr[-1], 600**-0.5, rtol=0.01)
+
+
+def test_covariance_tells_a_flat_valley_from_a_narrow_one():
+    def errors(nll, start, data):
+        return jaxgd.covariance(nll, jaxgd.minimize(nll, start, (data,)), (data,)).stderr
+
+    def product(p, data):
+        return jnp.sum((data - p[0] * p[1]) ** 2 / 2 / jnp.exp(2 * p[2]) + p[2])
+
+    for data in np.random.default_rng(0).normal(2, 1, (30, 100)):
+        assert_allclose(errors(product, np.ones(3), data), [np.inf, np.inf, 200**-0.5])
+    design = np.vander(np.arange(1990.0, 2021), 2)
+    y, exact = np.sin(design[:, 0]), np.sqrt(np.linalg.inv(design.T @ design).diagonal())
+    found = errors(lambda p, a: jnp.sum((a @ p - y) ** 2) / 2, jnp.zeros(2), jnp.asarray(design))
+    assert_allclose(found, exact, rtol=0.01)
+
+
+def test_covariance_far_from_the_minimum_is_nan():
+    def nll(p):
+        return 50 * jnp.sum((p - 3) ** 2)
+
+    r = jaxgd.minimize(nll, np.zeros(2), prox=jaxgd.prox.l1(100.0))
+    assert np.isnan(jaxgd.covariance(nll, r).stderr).all()

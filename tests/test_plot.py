@@ -94,3 +94,10 @@ def test_convergence_is_not_flattened_by_a_run_that_diverges(ax):
     plot.convergence(*runs, ax=ax)
     assert ax.get_ylim()[1] < 1e4
     assert len({text.get_text() for text in ax.get_legend().get_texts()}) == 2
+
+
+def test_convergence_of_a_run_that_only_rises(ax):
+    with pytest.warns(jaxgd.ConvergenceWarning):
+        r = jaxgd.minimize(jnp.square, 1.0, method=jaxgd.GD(1.5), history=True)
+    plot.convergence(r, ax=ax).figure.canvas.draw()
+    assert ax.get_ylim()[1] < 1e14

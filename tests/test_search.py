@@ -124,3 +124,46 @@ def test_swarm_without_polish_settles_at_a_minimum_of_zero():
 def test_multistart_with_a_penalty():
     m = multistart(lambda x: (x**2 - 4) ** 2, [1.0, -1.0], prox=jaxgd.prox.l1(0.1))
     assert_allclose(np.abs(m.minima.x), [np.roots([4, 0, -16, 0.1]).max()] * 2, rtol=1e-6)
+
+
+def test_mirror_images_with_a_valley_between_stay_apart():
+    m = multistart(
+        lambda x: jnp.sum(x**2 - 10 * jnp.cos(2 * np.pi * x)), 5000, bounds=([-5] * 2, 5)
+    )
+    assert len(m.minima.fun) == len(np.unique(np.round(m.runs.x) + 0.0, axis=0))
+    assert_allclose(m.minima.x[m.minima.basin], m.runs.x, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("fun", "minima"),
+    [
+        (lambda p: (p["a"] ** 2 - 1) ** 2 + 9 * p["b"] ** 2, [-1, 1]),
+        (lambda p: jnp.cosh(p["a"] - 0.3) + (p["b"] - 1) ** 2, [0.3]),
+    ],
+)
+def test_minima_with_a_fixed_variable(fun, minima):
+    m = multistart(fun, {"a": np.linspace(-2, 2, 50), "b": np.full(50, 0.5)}, fixed=["b"])
+    assert_allclose(np.sort(m.minima.x["a"]), minima, atol=1e-7)
+
+
+T = np.linspace(0.1, 2.1, 30)
+
+
+@pytest.mark.parametrize(
+    ("fun", "start", "lowest"),
+    [
+        (lambda x: -jnp.exp(-(x**2)), 1.0, -1),
+        (lambda p: jnp.mean((p[0] * jnp.exp(-p[1] * T) - 2 * np.exp(-3 * T)) ** 2), [1, 1], 0),
+        (lambda p: jnp.mean((jax.nn.relu(p[0] * T + p[1]) - T) ** 2), [2, 2], 0),
+        (lambda x: jnp.log(jnp.cosh(x - 10)), 0.0, 0),
+        (lambda x: jnp.sqrt(1 + (x - 100) ** 2), 0.0, 1),
+    ],
+)
+def test_sweep_over_plateaus_and_straight_slopes(fun, start, lowest):
+    s = jaxgd.sweep_learning_rate(fun, start)
+    assert_allclose(s.runs.fun[s.rates == s.best], lowest, atol=1e-4)
+
+
+def test_a_leap_uphill_onto_a_plateau_has_diverged():
+    with pytest.warns(jaxgd.ConvergenceWarning, match="Diverged"):
+        assert not jaxgd.minimize(lambda x: -jnp.exp(-(x**2)), 1.0, method=jaxgd.GD(50)).success

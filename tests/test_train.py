@@ -171,3 +171,12 @@ def test_state_or_aux_of_the_wrong_form_is_refused():
         train(lambda w, _, model_state: (w**2, model_state / 2), 1.0, X, model_state=np.array(0))
     with pytest.raises(ValueError, match="aux of means"):
         train(lambda w, batch: (w**2, batch), 1.0, X, has_aux=True)
+
+
+def test_a_loss_that_blows_up_is_no_success():
+    def run(rate):
+        return train(loss, START, DATA, optimizer=optax.sgd(rate), epochs=10)
+
+    with pytest.warns(ConvergenceWarning, match="grew"):
+        assert run(1.5).status == Status.DIVERGED
+    assert jax.vmap(run)(jnp.array([0.1, 1.5])).success.tolist() == [True, False]

@@ -26,6 +26,8 @@ _LAST_STEP = 100
 class State(NamedTuple):
     scale: Array
     """The largest norm that each column has had: the shape of the trust region."""
+    rank: Array
+    """The most columns that have been clearly independent."""
     radius: Array
     distance: Array
     """The length of the step on trial, in that shape."""
@@ -52,9 +54,8 @@ class LevenbergMarquardt(Method):
 
     def init(self, task: Task) -> State:
         zero = jnp.zeros((), task.start.dtype)
-        return State(
-            jnp.zeros_like(task.start), zero, zero, zero, zero, zero, jnp.bool_(False), jnp.int32(0)
-        )
+        scale, no = jnp.zeros_like(task.start), jnp.bool_(False)
+        return State(scale, zero, zero, zero, zero, zero, zero, no, jnp.int32(0))
 
     def empty_model(self, x: Array) -> Linearisation:
         vector, square = jnp.zeros_like(x), jnp.zeros((len(x), len(x)), x.dtype)
@@ -107,11 +108,14 @@ class LevenbergMarquardt(Method):
         share = _size(_model(now).factor.qtr * reciprocal(length))
         # The error after one more step is that step times the rate of convergence.
         slack = jnp.clip(state.share / share, 1, _LAST_STEP) if self.takes_last_step else 1
-        near, blind = _nearness(task, now, share, slack, first_length), _is_blind(task, now, scale)
+        rank = jnp.maximum(state.rank, _rank(now, task.eps**0.5))
+        near = _nearness(task, now, share, slack, first_length)
+        blind = lax.cond(near.close, lambda: _is_blind(task, now, scale, rank), lambda: False)
         stuck = (outcome.scales.idle >= 20) | (blind & near.settled)
         stuck |= ~outcome.accepted & ~(radius > task.eps * _rounding(task, now))
+        ticks = state.ticks + 1
         state = State(
-            scale, radius, distance, predicted, share, first_length, correcting, state.ticks + 1
+            scale, rank, radius, distance, predicted, share, first_length, correcting, ticks
         )
         return state, Proposal(x, near.provided(~blind), stuck)
 
@@ -198,12 +202,19 @@ def _nearness(
     return Nearness(settled, settled | close)
 
 
-def _is_blind(task: Task, now: Point, scale: Array) -> Array:
-    """Whether this is a plateau: a parameter has lost all effect, or most never had any."""
+def _rank(point: Point, tolerance: float) -> Array:
+    r = _model(point).factor.r
+    return jnp.sum(jnp.eye(len(r), dtype=bool) & (jnp.abs(r) > tolerance), dtype=r.dtype)
+
+
+def _is_blind(task: Task, now: Point, scale: Array, rank: Array) -> Array:
+    """Whether this is a plateau: a parameter has lost its own effect, or most never had any."""
     length, norms, _ = _model(now)
     free = ~task.box.fixed if task.box else jnp.ones(len(norms), bool)
     dead = free & (norms == 0)
-    blind = jnp.any(dead & (scale > 0)) | (2 * jnp.sum(dead) > jnp.sum(free))
+    blind = jnp.any(dead & (scale > 0)) | (_rank(now, 0) < rank)
+    if not task.objective.traits.picks:
+        blind |= 2 * jnp.sum(dead) > jnp.sum(free)
     if task.box:  # an amplitude on its bound of 0 rightly switches off the other parameters
         blind &= ~jnp.any(free & task.box.touches(now.x))
     return blind & (length > _rounding(task, now))

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .._linalg import dot
+from .._linalg import dot, length
 from .._objective import Point
 from .._optimizer import Optimizer
 from .._params import Layout
@@ -108,9 +108,12 @@ class UpdateRule(Method):
         )
         near = estimate.nearness(task, outcome)
         near = near._replace(settled=near.settled | (near.close & state.probing))
+        # Too large a rate can throw x uphill, onto ground where the gradient underflows.
+        is_lost = (now.value > outcome.scales.first_value) & (length(now.grad) == 0)
+        is_lost &= length(outcome.step.delta) > outcome.scales.reach / 100
         return State(optimizer, estimate, probing, oscillation), Proposal(
             x,
             near,
-            stuck=~outcome.step.finite & ~state.probing,
+            stuck=(~outcome.step.finite & ~state.probing) | is_lost,
             slope=task.slope(now, estimate.step_size(now)),
         )

@@ -20,6 +20,9 @@ def main():
         assert f.params.sharding.is_equivalent_to(rows, 1)
         assert_allclose(f.params, slopes, rtol=1e-5)
 
+        f = jaxgd.fit_many(lambda p, x: p * x, x, jax.device_put(y, rows), jaxgd.each(slopes + 1))
+        assert_allclose(f.params, slopes, rtol=1e-5)
+
         solve = jaxgd.batch(lambda t: jaxgd.minimize(lambda v: (v - t) ** 2, 0.0).x)
         targets = jax.device_put(slopes, rows)
         assert solve(targets).sharding.is_equivalent_to(rows, 1)

@@ -1,0 +1,86 @@
+"""Data as people hold it gives the clean result, through each entry point."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose
+
+import jaxgd
+
+FRAME = pd.DataFrame(np.random.default_rng(0).normal(size=(40, 2)), columns=["a", "b"])
+Y = 2 * FRAME.a - 3 * FRAME.b
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        lambda p, x: jnp.dot(x, p),
+        lambda p, x: p[0] * x[:, 0] + p[1] * x[..., 1],
+        lambda p, x: jnp.sum(p * (x - 1) + p, axis=1),
+        lambda p, x: p @ (np.ones(2) * x).T * (x.shape[1] - 1),
+        lambda p, x: jax.vmap(lambda row: p @ row)(x),
+    ],
+)
+def test_a_frame_is_also_a_matrix_whose_columns_keep_their_order(model):
+    f = jaxgd.fit(model, FRAME, Y, [0, 0])
+    assert_allclose(f.params, [2, -3])
+    assert_allclose(f.predict(FRAME[["b", "a"]]), Y)
+
+
+def test_rows_of_a_frame_in_a_batch():
+    nearest = jaxgd.batch(lambda row: jaxgd.minimize(lambda z: jnp.sum((z - row) ** 2), [0, 0]).x)
+    assert_allclose(nearest(FRAME), FRAME, atol=1e-9)
+
+
+def test_validation_columns_follow_those_of_the_data():
+    t = jaxgd.train(
+        lambda w, batch: jnp.mean((batch[0] @ w - batch[1]) ** 2),
+        np.array([2.0, -3]),
+        (FRAME, Y),
+        optimizer=optax.sgd(0.1),
+        validation=(FRAME[["b", "a"]], Y),
+    )
+    assert_allclose(t.history.validation_loss, 0, atol=1e-20)
+
+
+def test_small_integers_do_not_wrap():
+    def loss(w, pixels):
+        return jnp.mean((w - (pixels - 128)) ** 2)
+
+    pixels = np.arange(100, dtype="uint8")
+    assert_allclose(jaxgd.minimize(loss, 0.0, (pixels,)).x, -78.5)
+    t = jaxgd.train(loss, 0.0, pixels, optimizer=optax.sgd(0.5), batch_size=100)
+    assert_allclose(t.params, -78.5)
+
+
+def test_an_integer_from_a_guess_is_fitted():
+    def model(p, x):
+        return p["height"] * jnp.exp(-((x - p["centre"]) ** 2) / 8)
+
+    def guess(x, y):
+        return {"height": y.max(), "centre": jnp.argmax(y)}
+
+    x = np.arange(20)
+    y = 5 * np.exp(-((x - 7.4) ** 2) / 8)
+    assert_allclose(jaxgd.fit(model, x, y, guess).params["centre"], 7.4)
+    assert_allclose(jaxgd.fit_many(model, x, [y, 2 * y], guess).params["centre"], 7.4)
+    assert jaxgd.fit(model, x, y, {"height": 1, "centre": np.array([7])}).stderr["centre"] == 0
+
+
+@pytest.mark.parametrize("model", [lambda p, g: p[g], lambda p, g: p[g.astype(int)]])
+@pytest.mark.parametrize("label", [-1, 2])
+def test_a_label_out_of_range_is_not_taken_for_another(model, label):
+    with pytest.raises(ValueError, match=r"row 2.*index in x"):
+        jaxgd.fit(model, np.array([0, 1, label, 1], "int8"), [1, 2, 9, 2], [0, 0])
+
+
+def test_groups_with_no_rows_are_undetermined():
+    labels = pd.Series(pd.Categorical([*"ddgg", None], categories=[*"abcdefg"]))
+    codes = labels.cat.codes.where(labels.notna())
+    y = pd.Series([1, 3, 5, 7, 99], dtype="Sparse[float]")
+    f = jaxgd.fit(lambda p, g: p[g], codes.repeat(2), y.repeat(2), np.zeros(7))
+    assert_allclose(f.params[[3, 6]], [2, 6])
+    assert np.flatnonzero(np.isfinite(f.stderr)).tolist() == [3, 6]
