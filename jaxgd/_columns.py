@@ -15,10 +15,7 @@ from jax import Array
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
 
 from ._jaxpr import bind
-from ._moves import MOVES
-
-# The operations that pick parameters out of a vector, done now on the known unit vector.
-_PICKS = ("reshape", "slice", "split", "squeeze", "unstack")
+from ._moves import MOVES, PICKS
 
 
 def value_and_columns(
@@ -64,7 +61,7 @@ def _push(linear: ClosedJaxpr, unit: Any, zero_wins: bool) -> Any:
 
 def _apply(eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
     name, known = eqn.primitive.name, [a for a in operands if a is not None]
-    if name in _PICKS and isinstance(operands[0], np.ndarray):
+    if name in PICKS and isinstance(operands[0], np.ndarray):
         pieces = MOVES[name](operands[0], **eqn.params)
         return [np.asarray(piece) if piece.any() else None for piece in pieces]
     if name in ("add", "add_any") and len(known) == 1:

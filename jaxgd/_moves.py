@@ -56,3 +56,5 @@ MOVES: dict[str, Callable[..., list[np.ndarray]]] = {
     "transpose": lambda a, permutation: [np.transpose(a, permutation)],
     "unstack": lambda a, axis: [np.moveaxis(a, axis, 0)[i, ...] for i in range(a.shape[axis])],
 }
+# Those that pick parameters out of a vector.
+PICKS = ("reshape", "slice", "split", "squeeze", "unstack")

@@ -14,6 +14,7 @@ from . import _gram, _jaxpr, _linalg, _products
 from ._bounds import Box
 from ._columns import value_and_columns
 from ._linalg import Factor, dot, each_row, norm, reciprocal
+from ._linearity import Linearity, find_linear
 from ._losses import Loss
 from ._params import Layout
 from ._trace import Traced
@@ -30,6 +31,7 @@ class Traits(NamedTuple):
     has_slow_product: bool
     picks: bool
     """Whether it indexes or multiplies by a matrix, so that its data may leave parameters out."""
+    find_linear: Callable[[], Linearity]
 
     @classmethod
     def of(cls, fun: Traced, layout: Layout) -> "Traits":
@@ -46,6 +48,7 @@ class Traits(NamedTuple):
             takes_roots=bool(used & {"pow", "sqrt", "cbrt"}),
             has_slow_product=any(map(_products.may_gain, eqns)),
             picks=bool(used & {"gather", "dot_general"}),
+            find_linear=functools.partial(find_linear, fun, layout),
         )
 
 

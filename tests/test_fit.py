@@ -469,9 +469,25 @@ def test_a_valley_that_leads_to_infinity_is_no_minimum():
     t, rng = np.linspace(0, 10, 100, dtype="float32"), np.random.default_rng(0)
     offsets = 10 ** rng.uniform(0, 3, (200, 1))
     y = rng.normal(5 * np.exp(-0.5 * t) + offsets, 0.05).astype("float32")
-    f = jaxgd.fit_many(lambda p, t: p[0] * jnp.exp(-p[1] * t) + p[2], t, y, [1, 1, 1])
-    assert f.success.any()
+    y[0] = 99 - 99 * np.exp(0.01 * t)
+    f = jaxgd.fit_many(lambda p, t: p[0] * jnp.exp(-p[1] * t) + p[2], t, y, [-99, -0.01, 99])
     assert f.chi2[f.success].max() < 2 * 100 * 0.05**2
+
+
+@pytest.mark.parametrize(
+    ("model", "low", "high"),
+    [
+        (lambda p, t: p[0] * jnp.exp(-p[1] * t) + p[2], [1, 0.2, -1000], [100, 2, 1000]),
+        (lambda p, t: p[0] * jnp.exp(-p[1] * t) + p[2], [-100, 0.5, 10], [-1, 2, 1000]),
+        (lambda p, t: p[0] * t / (p[1] + t), [10, 0.5], [10_000, 10]),
+        (lambda p, t: p[0] / (1 + jnp.exp(p[1] - t)) + p[2], [1, 2, 10], [100, 6, 1000]),
+    ],
+)
+def test_a_start_of_ones_finds_amplitudes_and_offsets_of_any_size(model, low, high):
+    t, truth = np.linspace(0, 10, 60), np.random.default_rng(0).uniform(low, high, (15, len(low)))
+    with jax.enable_x64():
+        y = np.asarray(jax.vmap(model, (0, None))(truth, t))
+    assert_allclose(jaxgd.fit_many(model, t, y, np.ones(len(low))).params, truth, rtol=1e-6)
 
 
 def test_errors_of_many_correlated_parameters_in_float32():

@@ -16,7 +16,7 @@ from .._objective import Linearisation, Point, Squares
 from .._pytree import record, select, static
 from .._stopping import Nearness, Scales
 from .._task import Task
-from . import trust_region
+from . import opening, trust_region
 from .base import Method, Outcome, Proposal, Step
 
 EARLY = 20
@@ -37,6 +37,8 @@ class State(NamedTuple):
     first_length: Array
     correcting: Array
     ticks: Array
+    stage: Array
+    """What the step on trial is to the `opening`."""
 
 
 @record
@@ -54,8 +56,8 @@ class LevenbergMarquardt(Method):
 
     def init(self, task: Task) -> State:
         zero = jnp.zeros((), task.start.dtype)
-        scale, no = jnp.zeros_like(task.start), jnp.bool_(False)
-        return State(scale, zero, zero, zero, zero, zero, zero, no, jnp.int32(0))
+        scale, no, count = jnp.zeros_like(task.start), jnp.bool_(False), jnp.int32(0)
+        return State(scale, zero, zero, zero, zero, zero, zero, no, count, count)
 
     def empty_model(self, x: Array) -> Linearisation:
         vector, square = jnp.zeros_like(x), jnp.zeros((len(x), len(x)), x.dtype)
@@ -68,7 +70,8 @@ class LevenbergMarquardt(Method):
         ratio = _agreement(task, state, step)
         # The first long steps choose the basin, so they must be ones that the model foresaw.
         is_bold = (state.ticks < EARLY) & (state.predicted > 0.01)
-        return jnp.where(is_bold, ratio > 0.6, trust_region.is_acceptable(ratio))
+        is_foreseen = jnp.where(is_bold, ratio > 0.6, trust_region.is_acceptable(ratio))
+        return is_foreseen & opening.allows(state.stage, state.predicted)
 
     def is_idle(self, task: Task, step: Step, scales: Scales) -> Array:
         return jnp.abs(_model(step.trial).length - _model(step.before).length) <= _rounding(
@@ -97,7 +100,8 @@ class LevenbergMarquardt(Method):
         # there: the effect of geodesic acceleration, for one evaluation and no second derivative.
         correcting = ~outcome.accepted & step.finite & ~state.correcting & (state.ticks >= EARLY)
         origin, allowed = select(correcting, (step.trial, 0.3 * state.distance), (now, radius))
-        x, predicted, distance = _step(task, origin, scale, allowed, _room(state, outcome))
+        stage, shape, box = opening.plan(task, outcome, state.stage, scale)
+        x, predicted, distance = _step(task, origin, shape, allowed, box, _room(state, outcome))
         radius, distance, predicted = select(
             correcting,
             (state.radius, state.distance, state.predicted),
@@ -115,7 +119,7 @@ class LevenbergMarquardt(Method):
         stuck |= ~outcome.accepted & ~(radius > task.eps * _rounding(task, now))
         ticks = state.ticks + 1
         state = State(
-            scale, rank, radius, distance, predicted, share, first_length, correcting, ticks
+            scale, rank, radius, distance, predicted, share, first_length, correcting, ticks, stage
         )
         return state, Proposal(x, near.provided(~blind), stuck)
 
@@ -133,7 +137,7 @@ def _room(state: State, outcome: Outcome) -> Array:
 
 
 def _step(
-    task: Task, origin: Point, scale: Array, radius: Array, room: Array
+    task: Task, origin: Point, scale: Array, radius: Array, box: Box | None, room: Array
 ) -> tuple[Array, Array, Array]:
     """The best point in the trust region, its predicted gain and its distance."""
     length, norms, factor = _model(origin)
@@ -141,7 +145,7 @@ def _step(
     inverse_norms, per_length = reciprocal(norms), reciprocal(length)
     qtr, stretch = factor.qtr * per_length, scale * inverse_norms
     unit = room * norms * per_length
-    walls = task.box and Box(*(jnp.where(unit > 0, (at - origin.x) * unit, 0) for at in task.box))
+    walls = box and Box(*(jnp.where(unit > 0, (at - origin.x) * unit, 0) for at in box))
     move = _restrict(task, factor._replace(qtr=qtr), stretch, radius * per_length, walls)
     x = task.feasible(origin.x + move * length * inverse_norms)
     change = dot(factor.r, move)

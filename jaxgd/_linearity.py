@@ -1,0 +1,74 @@
+"""Which parameters a model is linear in, as it is in amplitudes and offsets."""
+
+import functools
+import operator
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from jax.extend.core import ClosedJaxpr, JaxprEqn
+
+from . import _jaxpr
+from ._moves import MOVES, PICKS
+from ._params import Layout
+from ._trace import Traced
+
+_LINEAR = {*MOVES, "add", "add_any", "convert_element_type", "gather", "neg", "reduce_sum", "sub"}
+
+
+class Linearity(NamedTuple):
+    linear: np.ndarray
+    """A mask of entries in which the function is linear all at once."""
+    amplitudes: np.ndarray
+    """Those of them that multiply a function of other entries."""
+
+
+def find_linear(fun: Traced, layout: Layout) -> Linearity:
+    """`fun` takes the parameter leaves first.
+
+    Each value is followed as the set of entries that it depends on, held as the bits of an integer.
+    """
+    products: set[tuple[int, int]] = set()
+
+    def union(*values: Any) -> int:
+        return functools.reduce(operator.or_, (a for value in values for a in np.ravel(value)), 0)
+
+    def follow(closed: ClosedJaxpr, inputs: Sequence[Any]) -> list[Any]:
+        return _jaxpr.interpret(closed, inputs, apply, lambda value, aval: _bits(0))
+
+    def apply(eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
+        name = eqn.primitive.name
+        if name == "jit":
+            return follow(eqn.params["jaxpr"], operands)
+        if name in PICKS and operands[0].shape == eqn.invars[0].aval.shape:
+            return MOVES[name](*operands, **eqn.params)
+        every = union(*operands)
+        if name in ("mul", "dot_general"):
+            products.add((union(operands[0]), union(operands[1])))
+        elif name in ("div", "select_n"):
+            products.add((every, union(operands[name == "div"])))
+        elif name not in _LINEAR:
+            products.add((every, every))
+        return [_bits(every)] * len(eqn.outvars)
+
+    jaxpr, n = fun.program.jaxpr, layout.size
+    entries = np.split(_bits([1 << i for i in range(n)]), np.cumsum(layout.sizes)[:-1])
+    leaves = [
+        a.reshape(s) if layout.is_real else _bits(union(a)) for a, s in zip(entries, layout.shapes)
+    ]
+    inputs = [_bits(0)] * len(jaxpr.invars)
+    inputs[len(fun.constants) : len(fun.constants) + len(leaves)] = leaves
+    follow(ClosedJaxpr(jaxpr, ()), inputs)
+
+    linear = amplitudes = 0
+    for bit in (1 << i for i in range(n)):
+        if not any(a & (linear | bit) and b & (linear | bit) for a, b in products):
+            linear |= bit
+            amplitudes |= bit * any(a and b and (a | b) & bit for a, b in products)
+    return Linearity(
+        *(np.array([a >> i & 1 for i in range(n)], bool) for a in (linear, amplitudes))
+    )
+
+
+def _bits(value: Any) -> np.ndarray:
+    return np.array(value, object)
