@@ -152,7 +152,7 @@ def build_job(
         reads = model, shapes, integers
         traced, indices = reuse(lambda: with_fewest_indices(trace_model, integers), *reads)
 
-    cleaned, gaps, infinities = [], np.zeros(data.y.shape, bool), np.zeros(data.y.shape, bool)
+    cleaned, gaps, infinities = [], np.False_, np.False_
     read, unfilled = traced.program.read[-len(raw) :], {}
     for i, (leaf, is_read) in enumerate(zip(raw, read)):
         if is_read and leaf.dtype != bool:

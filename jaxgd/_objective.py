@@ -101,11 +101,11 @@ class Squares(Objective):
         self.residual = residual
         self.loss = loss
 
-    def jacobian(self, x: Array) -> tuple[Array, list[Array] | Array]:
+    def jacobian(self, x: Array, compiled: bool = True) -> tuple[Array, list[Array] | Array]:
         """The residuals, and their derivative by each parameter."""
         if self.traits.reverse_only:
             return self.residual(x), jax.jacrev(self.residual)(x).T
-        apart = len(x) <= _linalg.SMALL
+        apart = compiled and len(x) <= _linalg.SMALL
         residual = self._tuned(self.residual) if apart else self.residual
         return value_and_columns(residual, x, self.traits.takes_roots, apart)
 

@@ -101,7 +101,8 @@ class LevenbergMarquardt(Method):
         correcting = ~outcome.accepted & step.finite & ~state.correcting & (state.ticks >= EARLY)
         origin, allowed = select(correcting, (step.trial, 0.3 * state.distance), (now, radius))
         stage, shape, box = opening.plan(task, outcome, state.stage, scale)
-        x, predicted, distance = _step(task, origin, shape, allowed, box, _room(state, outcome))
+        room = _room(state, outcome) if task.box else 1.0
+        x, predicted, distance = _step(task, origin, shape, allowed, box, room)
         radius, distance, predicted = select(
             correcting,
             (state.radius, state.distance, state.predicted),
@@ -112,7 +113,8 @@ class LevenbergMarquardt(Method):
         share = _size(_model(now).factor.qtr * reciprocal(length))
         # The error after one more step is that step times the rate of convergence.
         slack = jnp.clip(state.share / share, 1, _LAST_STEP) if self.takes_last_step else 1
-        rank = jnp.maximum(state.rank, _rank(now, task.eps**0.5))
+        rank = lax.cond(state.ticks & 7 == 0, lambda: _rank(now, task.eps**0.5), lambda: state.rank)
+        rank = jnp.maximum(rank, state.rank)
         near = _nearness(task, now, share, slack, first_length)
         blind = lax.cond(near.close, lambda: _is_blind(task, now, scale, rank), lambda: False)
         stuck = (outcome.scales.idle >= 20) | (blind & near.settled)
@@ -137,7 +139,7 @@ def _room(state: State, outcome: Outcome) -> Array:
 
 
 def _step(
-    task: Task, origin: Point, scale: Array, radius: Array, box: Box | None, room: Array
+    task: Task, origin: Point, scale: Array, radius: Array, box: Box | None, room: Array | float
 ) -> tuple[Array, Array, Array]:
     """The best point in the trust region, its predicted gain and its distance."""
     length, norms, factor = _model(origin)
@@ -270,6 +272,7 @@ def _restrict(
         return done, move, damping, low, high, pinned | crossing, count + 1
 
     fits, zero = _size(stretch * newton) <= 1.1 * radius, jnp.zeros((), newton.dtype)
-    move, pinned = confine(newton, fits)
+    # The walls of an opening step can wait for the loop, since its region is too narrow to fit.
+    move, pinned = confine(newton, fits) if task.box else (newton, jnp.zeros(n, bool))
     start = (fits & ~pinned.any()) | ~(_size(qtr) > 0), move, zero, zero, zero, pinned, jnp.int32(0)
     return lax.while_loop(lambda carry: ~carry[0], improve, start)[1]

@@ -8,7 +8,7 @@ vanish or become a dip. If that held one back, it may turn over next, for a larg
 from typing import cast
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from .._bounds import Box
 from .._linalg import length
@@ -28,15 +28,18 @@ def plan(
         return last, scale, task.box
     x, model = outcome.now.x, cast(Linearisation, outcome.now.model)
     grows = outcome.first & (model.length > length(linear * x * model.norms))
-    is_held = amplitudes & (x != 0) & (outcome.step.delta == 0)
-    turns = (last == _GROWING) & is_held.any()
-    lower, upper = task.box or (-jnp.inf, jnp.inf)
-    kept = grows & amplitudes
-    return (
-        jnp.int32(grows * _GROWING + turns * _TURNING),
-        jnp.where((grows | turns) & ~linear, 1e4 * scale, scale),
-        Box(jnp.where(kept & (x > 0), x, lower), jnp.where(kept & (x < 0), x, upper)),
-    )
+    box = task.box or Box(jnp.full_like(x, -jnp.inf), jnp.full_like(x, jnp.inf))
+
+    def opening() -> tuple[Array, Array, Box]:
+        turns = (last == _GROWING) & jnp.any(amplitudes & (x != 0) & (outcome.step.delta == 0))
+        kept = grows & amplitudes
+        return (
+            jnp.int32(grows * _GROWING + turns * _TURNING),
+            jnp.where((grows | turns) & ~linear, 1e4 * scale, scale),
+            Box(jnp.where(kept & (x > 0), x, box.lower), jnp.where(kept & (x < 0), x, box.upper)),
+        )
+
+    return lax.cond(grows | (last == _GROWING), opening, lambda: (jnp.int32(_OVER), scale, box))
 
 
 def allows(stage: Array, gain: Array) -> Array:
