@@ -14,19 +14,14 @@ from ._arguments import explained
 from ._data import refuse_misaligned
 from ._fit_result import FitResult
 from ._fitting import Fitting
+from ._indices import call_with_indices, with_fewest_indices
 from ._loop import Solution
 from ._losses import check_loss
 from ._methods.lm import LevenbergMarquardt
 from ._observations import Observations, clean_predictor, shaped_like_y
 from ._params import Parameters
 from ._precision import Precision
-from ._predictors import (
-    Model,
-    call_with_indices,
-    explained_tuple,
-    read_predictors,
-    with_fewest_indices,
-)
+from ._predictors import Model, explained_tuple, read_predictors
 from ._pytree import PyTree, is_array, is_traced
 from ._settings import Options
 from ._snapshot import reuse
@@ -213,7 +208,9 @@ def _guess(
             y = jnp.where(data.missing(), jnp.nan, data.y)
             start = guess(join_x([a.astype(int) if i else a for a, i in zip(x, indices)]), y)
             # An integer such as `jnp.argmax(y)` is a start here, not a setting to leave alone.
-            start = jax.tree.map(lambda a: precision.cast(a) if is_traced(a) else a, start)
+            start = jax.tree.map(
+                lambda a: precision.cast(a) if is_traced(a) and _is_integer(a) else a, start
+            )
             return Parameters(start, "p0", precision).tree
 
         return trace(call, x, data)
@@ -224,9 +221,8 @@ def _guess(
     return restore(run_traced(traced, x, data))
 
 
-def _zero_if_integer(leaf: Any) -> Any:
-    """An integer array in the start is not fitted, so it has the error of a fixed one."""
-    return leaf * 0 if is_array(leaf) and jnp.issubdtype(leaf.dtype, jnp.integer) else leaf
+def _is_integer(leaf: Any) -> bool:
+    return is_array(leaf) and jnp.issubdtype(leaf.dtype, jnp.integer)
 
 
 def as_fit_result(
@@ -235,7 +231,8 @@ def as_fit_result(
     report = solution.report
     return FitResult(
         params=join(solution.x),
-        stderr=jax.tree.map(_zero_if_integer, join(report.stderr)),
+        # An integer array in the start is not fitted, so it has the error of a fixed one.
+        stderr=jax.tree.map(lambda a: 0 * a if _is_integer(a) else a, join(report.stderr)),
         cov_root=report.root,
         chi2=report.chi2,
         dof=report.dof,

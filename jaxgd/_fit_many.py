@@ -60,7 +60,8 @@ def fit_many(
     batch_dims = _settings.whole_number(batch_dims, "batch_dims", least=1)
     named = {"sigma": sigma, "x": x, "p0": p0, "bounds": bounds, "fixed": fixed}
     named |= {"loss_scale": loss_scale, "tol": tol}
-    refuse_misaligned(y=y, **named)
+    by_row = {name: _marked(tree) for name, tree in named.items()}
+    refuse_misaligned(y=y, **by_row | ({"sigma": sigma} if np.ndim(sigma) == 2 else {}))
     y = _lazy_array(y.value if isinstance(y, each) else y, "y")
     if y.ndim <= batch_dims:
         raise ValueError(
@@ -103,6 +104,11 @@ def fit_many(
     result = as_fit_result(solution, join, predictor._replace(fun=model), *rest)
     _settings.warn_if_failed(result, max_steps)
     return result
+
+
+def _marked(tree: PyTree) -> tuple[each, ...]:
+    nodes = jax.tree.leaves(tree, lambda node: isinstance(node, each) or is_data(node))
+    return tuple(node for node in nodes if isinstance(node, each))
 
 
 def _lazy_array(value: Any, name: str) -> Any:

@@ -12,14 +12,16 @@ import scipy.special
 
 from . import _covariance, _precision
 from ._covariance import Errors
-from ._data import is_data, is_number, with_column_order
+from ._data import is_data, is_number
+from ._indices import call_with_indices
 from ._losses import Loss
 from ._objective import Squares, Traits
 from ._params import Layout, flat_batch, is_parameter, names
-from ._predictors import Model, call_with_indices, each, paths, read_predictors
+from ._predictors import Model, each, paths, read_predictors
 from ._pytree import PyTree, is_traced, record, split, static
 from ._result import Array, History
 from ._status import describe
+from ._table import with_column_order
 from ._trace import trace
 
 

@@ -28,7 +28,7 @@ def find_linear(fun: Traced, layout: Layout) -> Linearity:
 
     Each value is followed as the set of entries that it depends on, held as the bits of an integer.
     """
-    products: set[tuple[int, int]] = set()
+    products: list[tuple[int, int]] = []
 
     def union(*values: Any) -> int:
         return functools.reduce(operator.or_, (a for value in values for a in np.ravel(value)), 0)
@@ -44,11 +44,11 @@ def find_linear(fun: Traced, layout: Layout) -> Linearity:
             return MOVES[name](*operands, **eqn.params)
         every = union(*operands)
         if name in ("mul", "dot_general"):
-            products.add((union(operands[0]), union(operands[1])))
+            products.append((union(operands[0]), union(operands[1])))
         elif name in ("div", "select_n"):
-            products.add((every, union(operands[name == "div"])))
+            products.append((every, union(operands[name == "div"])))
         elif name not in _LINEAR:
-            products.add((every, every))
+            products.append((every, every))
         return [_bits(every)] * len(eqn.outvars)
 
     jaxpr, n = fun.program.jaxpr, layout.size
@@ -60,14 +60,23 @@ def find_linear(fun: Traced, layout: Layout) -> Linearity:
     inputs[len(fun.constants) : len(fun.constants) + len(leaves)] = leaves
     follow(ClosedJaxpr(jaxpr, ()), inputs)
 
-    linear = amplitudes = 0
-    for bit in (1 << i for i in range(n)):
-        if not any(a & (linear | bit) and b & (linear | bit) for a, b in products):
-            linear |= bit
-            amplitudes |= bit * any(a and b and (a | b) & bit for a, b in products)
-    return Linearity(
-        *(np.array([a >> i & 1 for i in range(n)], bool) for a in (linear, amplitudes))
-    )
+    return _choose([pair for pair in dict.fromkeys(products) if all(pair)], n)
+
+
+def _choose(products: list[tuple[int, int]], n: int) -> Linearity:
+    """A model such as a·(1 − b·f) is linear in a or in b. The outer factor sets its size."""
+    factors = [min(pair, key=int.bit_count) for pair in products]
+
+    def last_use(i: int) -> int:
+        return max((k for k, factor in enumerate(factors) if factor >> i & 1), default=-1)
+
+    chosen, linear, amplitudes = 0, np.zeros(n, bool), np.zeros(n, bool)
+    for i in sorted(range(n), key=last_use, reverse=True):
+        more = chosen | 1 << i
+        if not any(a & more and b & more for a, b in products):
+            chosen, linear[i] = more, True
+            amplitudes[i] = any((a | b) >> i & 1 for a, b in products)
+    return Linearity(linear, amplitudes)
 
 
 def _bits(value: Any) -> np.ndarray:

@@ -1,25 +1,16 @@
 """A model's `x`. Integers become floats, which cannot wrap, unless the model indexes with them."""
 
 import contextlib
-import functools
 import itertools
-import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
-import numpy as np
-from jax import Array, lax
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
 
-from ._data import as_arrays, column_names, holds_integers, is_number
-from ._jaxpr import is_inexact
+from ._data import as_arrays, holds_integers, is_number
 from ._precision import Precision
 from ._pytree import PyTree, is_array, record, split
-from ._trace import shape_of
-
-T = TypeVar("T")
+from ._table import column_names
 
 
 class Model(NamedTuple):
@@ -78,91 +69,3 @@ def explained_tuple(x: PyTree) -> Iterator[None]:
                 "If they are the values of one, pass list(x)."
             ) from error
         raise
-
-
-def call_with_indices(
-    fun: Callable[[list[Array]], T], leaves: Sequence[Array], indices: Sequence[bool]
-) -> T:
-    """`fun(leaves)`, with the marked ones as integers. One that is out of range picks out NaN."""
-    leaves = [
-        jnp.nan_to_num(leaf, nan=2**30).astype(int) if index else leaf
-        for leaf, index in zip(leaves, indices)
-    ]
-    closed, shapes = jax.make_jaxpr(fun, return_shape=True)(leaves)
-    labels = {v for v, index in zip(closed.jaxpr.invars, indices) if index}
-    for eqn in closed.jaxpr.eqns:
-        is_cast = eqn.primitive.name == "convert_element_type" and _reads(eqn, closed.jaxpr.invars)
-        if is_cast and eqn.params["new_dtype"].kind in "iu":
-            labels.update(eqn.outvars)
-    if labels:
-        closed = _unclamped(_unwrapped(closed, labels))
-    outputs = jax.core.eval_jaxpr(closed.jaxpr, closed.consts, *leaves)
-    return jax.tree.structure(shapes).unflatten(outputs)
-
-
-def _reads(eqn: JaxprEqn, variables: Any) -> bool:
-    return any(atom is v for atom in eqn.invars for v in variables)
-
-
-def _unwrapped(closed: ClosedJaxpr, labels: set[Any]) -> ClosedJaxpr:
-    """pandas codes a missing category as −1, which JAX would count from the end.
-
-    It does so by `select_n(i < 0, i, i + n)`, where this puts a number past the end for n.
-    """
-    choices = [e for e in closed.jaxpr.eqns if e.primitive.name == "select_n" and _reads(e, labels)]
-
-    def rewrite(eqn: JaxprEqn) -> JaxprEqn:
-        if eqn.primitive.name != "add" or not _reads(eqn, labels):
-            return eqn
-        index, n = eqn.invars
-        if isinstance(n, Literal) and any(e.invars[1:] == [index, *eqn.outvars] for e in choices):
-            return eqn.replace(invars=[index, Literal(np.asarray(2**30, n.aval.dtype), n.aval)])
-        return eqn
-
-    jaxpr = closed.jaxpr.replace(eqns=list(map(rewrite, closed.jaxpr.eqns)))
-    return ClosedJaxpr(jaxpr, closed.consts)
-
-
-def _unclamped(closed: ClosedJaxpr) -> ClosedJaxpr:
-    """By default JAX gives the last entry for any index beyond it."""
-
-    def rewrite(eqn: JaxprEqn) -> JaxprEqn:
-        params = eqn.params
-        if eqn.primitive.name == "dynamic_slice" and is_inexact(eqn.outvars[0].aval):
-            checked = jax.jit(functools.partial(_checked_slice, params["slice_sizes"]))
-            (call,) = jax.make_jaxpr(checked)(*(shape_of(v.aval) for v in eqn.invars)).eqns
-            return call.replace(invars=eqn.invars, outvars=eqn.outvars)
-        if eqn.primitive.name in ("jit", "scan"):
-            params = params | {"jaxpr": _unclamped(params["jaxpr"])}
-        if eqn.primitive.name == "gather" and is_inexact(eqn.outvars[0].aval) and _clamps(eqn):
-            params = params | {"mode": lax.GatherScatterMode.FILL_OR_DROP, "fill_value": math.nan}
-        return eqn.replace(params=params)
-
-    jaxpr = closed.jaxpr.replace(eqns=list(map(rewrite, closed.jaxpr.eqns)))
-    return ClosedJaxpr(jaxpr, closed.consts)
-
-
-def _clamps(gather: JaxprEqn) -> bool:
-    """Whether it does so unasked. `vmap` turns a plain index into a clipped window of one entry."""
-    mode, axes = gather.params["mode"].name, gather.params["dimension_numbers"]
-    is_mapped = "vmap(" in str(gather.source_info.name_stack) and not axes.collapsed_slice_dims
-    return mode == "PROMISE_IN_BOUNDS" or (mode == "CLIP" and is_mapped)
-
-
-def _checked_slice(sizes: Sequence[int], array: Array, *starts: Array) -> Array:
-    fits = jnp.all(jnp.array([i <= n - size for i, n, size in zip(starts, array.shape, sizes)]))
-    return jnp.where(fits, lax.dynamic_slice(array, starts, sizes), jnp.nan)
-
-
-def with_fewest_indices(
-    attempt: Callable[[tuple[bool, ...]], T], integers: tuple[bool, ...]
-) -> tuple[T, tuple[bool, ...]]:
-    """Call `attempt`, keeping as integers only the leaves that it fails without."""
-    indices, result = integers, None
-    for i in [i for i, is_integer in enumerate(integers) if is_integer]:
-        fewer = (*indices[:i], False, *indices[i + 1 :])
-        try:
-            result, indices = attempt(fewer), fewer
-        except (TypeError, ValueError, IndexError):
-            continue
-    return attempt(indices) if result is None else result, indices

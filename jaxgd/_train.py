@@ -15,14 +15,7 @@ from jax.sharding import Mesh, NamedSharding
 
 from . import _precision
 from ._bounds import read_fixed
-from ._data import (
-    as_arrays,
-    column_names,
-    is_numeric_list,
-    refuse_gaps,
-    refuse_misaligned,
-    with_column_order,
-)
+from ._data import as_arrays, is_numeric_list, refuse_gaps, refuse_misaligned
 from ._epochs import Record, State, Trainer, run_epochs
 from ._methods.gd import GD
 from ._optimizer import is_transformation
@@ -34,6 +27,7 @@ from ._region import as_key
 from ._settings import whole_number
 from ._snapshot import reuse
 from ._status import ConvergenceWarning, Status, describe
+from ._table import column_names, with_column_order
 from ._trace import run_traced, shape_of
 from ._training_step import Recipe, trace_training
 
@@ -265,7 +259,8 @@ def _run_from_host(
 
 def _has_blown_up(losses: Any) -> Any:
     losses = losses if is_traced(losses) else np.asarray(losses)  # which compiles nothing
-    return len(losses) > 0 and (losses[-1] / 1e6 > abs(losses[0])) & (losses[0] != 0)
+    # After a warm start at an exact fit, the first epoch's loss is only rounding.
+    return len(losses) > 2 and (losses[-1] / 1e6 > abs(losses[:2]).max()) & (losses[1] != 0)
 
 
 def _placed(value: Any) -> Any:

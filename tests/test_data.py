@@ -84,3 +84,16 @@ def test_groups_with_no_rows_are_undetermined():
     f = jaxgd.fit(lambda p, g: p[g], codes.repeat(2), y.repeat(2), np.zeros(7))
     assert_allclose(f.params[[3, 6]], [2, 6])
     assert np.flatnonzero(np.isfinite(f.stderr)).tolist() == [3, 6]
+
+
+def test_integer_arithmetic_that_is_no_index_is_left_alone():
+    def model(p, x):
+        return p[0] * jax.lax.select(x < 0, x + 12, x) + p[1] * (x & 1)
+
+    months = np.arange(-3, 4)
+    assert_allclose(jaxgd.fit(model, months, 2 * (months % 12), [1, 1]).params, [2, 0], atol=1e-9)
+
+
+def test_a_bootstrap_sample_is_not_misaligned():
+    r = jaxgd.minimize(lambda m, a, b: jnp.sum((m - a - b) ** 2), 0.0, (Y, Y.iloc[[1, 0] * 20]))
+    assert_allclose(r.x, Y.mean() + Y[:2].mean())

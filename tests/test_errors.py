@@ -13,6 +13,7 @@ from jaxgd import each, fit, fit_many, minimize
 
 X = np.arange(5.0)
 SERIES = pd.Series(X)
+FRAME = pd.DataFrame({"a": X, "b": X})
 
 
 def bowl(x):
@@ -82,7 +83,7 @@ CASES = [
     ("args: two pandas", lambda: minimize(jnp.add, 1.0, (SERIES, SERIES[::-1]))),
     ("arguments: two pandas", lambda: jaxgd.batch(jnp.add)(SERIES, SERIES[::-1])),
     ("y: two pandas", lambda: fit_many(line, X, [SERIES, SERIES[::-1]], [0, 0])),
-    ("y and x: two", lambda: fit_many(line, SERIES, pd.DataFrame([SERIES[::-1]]), [0, 0])),
+    ("y and sigma: two", lambda: fit(line, X, FRAME, [0, 0], sigma=FRAME[["b", "a"]])),
     ("need validation", lambda: jaxgd.train(lambda p, b: p, 1.0, X, patience=2)),
 ]
 

@@ -466,12 +466,22 @@ def test_band_of_a_model_that_has_only_a_reverse_derivative():
 
 
 def test_a_valley_that_leads_to_infinity_is_no_minimum():
-    t, rng = np.linspace(0, 10, 100, dtype="float32"), np.random.default_rng(0)
-    offsets = 10 ** rng.uniform(0, 3, (200, 1))
-    y = rng.normal(5 * np.exp(-0.5 * t) + offsets, 0.05).astype("float32")
-    y[0] = 99 - 99 * np.exp(0.01 * t)
-    f = jaxgd.fit_many(lambda p, t: p[0] * jnp.exp(-p[1] * t) + p[2], t, y, [-99, -0.01, 99])
-    assert f.chi2[f.success].max() < 2 * 100 * 0.05**2
+    t, start = jnp.linspace(0, 10, 100), [-99, -0.01, 205]
+    with pytest.warns(jaxgd.ConvergenceWarning, match="Stalled"):
+        fit(lambda p, t: p[0] * jnp.exp(-p[1] * t) + p[2], t, 5 * jnp.exp(-t / 2) + 100, start)
+
+
+def test_a_far_start_whose_amplitude_is_already_right():
+    t = np.linspace(0, 10, 60)
+    f = fit(lambda p, t: p[0] * jnp.sin(p[1] * t + p[2]), t, np.sin(2.1 * t + 1.2), [1, 2, 0])
+    assert_allclose(f.params, [1, 2.1, 1.2])
+
+
+def test_a_minimum_with_a_singular_jacobian():
+    i = np.arange(1, 11)  # Jennrich and Sampson's problem
+    r = jaxgd.least_squares(lambda p: 2 + 2 * i - jnp.exp(i * p[0]) - jnp.exp(i * p[1]), [0.3, 0.4])
+    assert r.success
+    assert_allclose(2 * r.fun, 124.362, atol=1e-3)
 
 
 @pytest.mark.parametrize(
@@ -479,6 +489,7 @@ def test_a_valley_that_leads_to_infinity_is_no_minimum():
     [
         (lambda p, t: p[0] * jnp.exp(-p[1] * t) + p[2], [1, 0.2, -1000], [100, 2, 1000]),
         (lambda p, t: p[0] * jnp.exp(-p[1] * t) + p[2], [-100, 0.5, 10], [-1, 2, 1000]),
+        (lambda p, t: p[1] * (1 - p[0] * jnp.exp(-t / p[2])), [1, 10, 0.5], [2, 1000, 3]),
         (lambda p, t: p[0] * t / (p[1] + t), [10, 0.5], [10_000, 10]),
         (lambda p, t: p[0] / (1 + jnp.exp(p[1] - t)) + p[2], [1, 2, 10], [100, 6, 1000]),
     ],

@@ -94,7 +94,8 @@ class LevenbergMarquardt(Method):
         first_length = jnp.where(outcome.first, length, state.first_length)
         ratio = jnp.where(outcome.accepted, _agreement(task, state, step), jnp.nan)
         radius = trust_region.resize(state.radius, state.distance, ratio)
-        radius = jnp.where(outcome.first, jnp.maximum(_linalg.norm(scale * now.x), length), radius)
+        begins = outcome.first | (state.stage != opening.OVER)
+        radius = jnp.where(begins, jnp.maximum(_linalg.norm(scale * now.x), length), radius)
 
         # A long step along a curved valley ends on its wall. Before giving it up, slide down from
         # there: the effect of geodesic acceleration, for one evaluation and no second derivative.
@@ -116,7 +117,9 @@ class LevenbergMarquardt(Method):
         rank = lax.cond(state.ticks & 7 == 0, lambda: _rank(now, task.eps**0.5), lambda: state.rank)
         rank = jnp.maximum(rank, state.rank)
         near = _nearness(task, now, share, slack, first_length)
-        blind = lax.cond(near.close, lambda: _is_blind(task, now, scale, rank), lambda: False)
+        blind = lax.cond(
+            near.close, lambda: _is_blind(task, now, scale, rank, radius), lambda: False
+        )
         stuck = (outcome.scales.idle >= 20) | (blind & near.settled)
         stuck |= ~outcome.accepted & ~(radius > task.eps * _rounding(task, now))
         ticks = state.ticks + 1
@@ -213,12 +216,14 @@ def _rank(point: Point, tolerance: float) -> Array:
     return jnp.sum(jnp.eye(len(r), dtype=bool) & (jnp.abs(r) > tolerance), dtype=r.dtype)
 
 
-def _is_blind(task: Task, now: Point, scale: Array, rank: Array) -> Array:
+def _is_blind(task: Task, now: Point, scale: Array, rank: Array, radius: Array) -> Array:
     """Whether this is a plateau: a parameter has lost its own effect, or most never had any."""
     length, norms, _ = _model(now)
     free = ~task.box.fixed if task.box else jnp.ones(len(norms), bool)
     dead = free & (norms == 0)
-    blind = jnp.any(dead & (scale > 0)) | (_rank(now, 0) < rank)
+    # A true minimum may have a lower rank too, but the region closes in on that.
+    has_merged = (_rank(now, 0) < rank) & (radius > 3 / task.eps**0.5 * _rounding(task, now))
+    blind = jnp.any(dead & (scale > 0)) | has_merged
     if not task.objective.traits.picks:
         blind |= 2 * jnp.sum(dead) > jnp.sum(free)
     if task.box:  # an amplitude on its bound of 0 rightly switches off the other parameters

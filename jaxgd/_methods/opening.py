@@ -16,7 +16,7 @@ from .._objective import Linearisation
 from .._task import Task
 from .base import Outcome
 
-_OVER, _GROWING, _TURNING = range(3)
+OVER, _GROWING, _TURNING = range(3)
 
 
 def plan(
@@ -32,14 +32,14 @@ def plan(
 
     def opening() -> tuple[Array, Array, Box]:
         turns = (last == _GROWING) & jnp.any(amplitudes & (x != 0) & (outcome.step.delta == 0))
-        kept = grows & amplitudes
-        return (
-            jnp.int32(grows * _GROWING + turns * _TURNING),
-            jnp.where((grows | turns) & ~linear, 1e4 * scale, scale),
-            Box(jnp.where(kept & (x > 0), x, box.lower), jnp.where(kept & (x < 0), x, box.upper)),
-        )
+        still, kept = (grows | turns) & ~linear, grows & amplitudes
+        lower = jnp.where(still | (kept & (x > 0)), x, box.lower)
+        upper = jnp.where(still | (kept & (x < 0)), x, box.upper)
+        # A narrow region as well, so that the step meets the other bounds with these held still.
+        shape = jnp.where(still, 1e4 * scale, scale)
+        return jnp.int32(grows * _GROWING + turns * _TURNING), shape, Box(lower, upper)
 
-    return lax.cond(grows | (last == _GROWING), opening, lambda: (jnp.int32(_OVER), scale, box))
+    return lax.cond(grows | (last == _GROWING), opening, lambda: (jnp.int32(OVER), scale, box))
 
 
 def allows(stage: Array, gain: Array) -> Array:

@@ -1,0 +1,83 @@
+"""What a traced function sees in place of a DataFrame."""
+
+from collections.abc import Hashable, Iterable
+from types import EllipsisType
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from ._pytree import PyTree
+
+
+@jax.tree_util.register_pytree_with_keys_class
+class Table:
+    """The numeric columns of a DataFrame: by name, as `t["a"]` or `t.a`, and else as a matrix."""
+
+    __array_ufunc__ = None  # so that a NumPy array leaves `array * table` to this class
+
+    def __init__(self, columns: dict[Hashable, Any]) -> None:
+        self._columns = columns
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], tuple[Hashable, ...]]:
+        items = [(jax.tree_util.DictKey(name), column) for name, column in self._columns.items()]
+        return items, tuple(self._columns)
+
+    @classmethod
+    def tree_unflatten(cls, names: tuple[Hashable, ...], columns: Iterable[Any]) -> "Table":
+        return cls(dict(zip(names, columns)))
+
+    def __getitem__(self, name: Any) -> Any:
+        if isinstance(name, list):
+            return Table({one: self[one] for one in name})
+        if isinstance(name, tuple) and any(isinstance(i, slice | EllipsisType) for i in name):
+            return self.to_numpy()[name]
+        if name not in self._columns:
+            raise KeyError(self._lacks(name))
+        return self._columns[name]
+
+    def __getattr__(self, name: str) -> Any:
+        if not name.startswith("_") and name in self._columns:
+            return self[name]
+        if name in ("T", "astype", "dtype", "ndim", "reshape", "shape"):
+            return getattr(self.to_numpy(), name)
+        raise AttributeError(name if name.startswith("_") else self._lacks(name))
+
+    def _lacks(self, name: Hashable) -> str:
+        return (
+            f"the DataFrame has no numeric column {name!r}; there are {list(self._columns)}. "
+            "Convert dates and durations to numbers, and a category c to "
+            "c.cat.codes.where(c.notna())."
+        )
+
+    def to_numpy(self) -> jax.Array:
+        return jnp.stack(list(self._columns.values()), axis=-1)
+
+    __jax_array__ = to_numpy
+    values = property(to_numpy)
+
+
+def _as_matrix(operator: str) -> Any:
+    return lambda table, *other: getattr(table.to_numpy(), operator)(*other)
+
+
+for _name in ("add", "sub", "mul", "truediv", "pow", "matmul"):
+    for _operator in (f"__{_name}__", f"__r{_name}__", "__neg__"):
+        setattr(Table, _operator, _as_matrix(_operator))
+
+
+def column_names(tree: PyTree) -> tuple[Hashable, ...]:
+    nodes = jax.tree.leaves(tree, lambda node: isinstance(node, Table))
+    return tuple(name for node in nodes if isinstance(node, Table) for name in node._columns)
+
+
+def with_column_order(tree: PyTree, names: tuple[Hashable, ...]) -> PyTree:
+    """A function that reads a table as a matrix needs its columns in the same order each time."""
+    rank = {name: i for i, name in enumerate(names)}
+
+    def arrange(node: Any) -> Any:
+        if not isinstance(node, Table):
+            return node
+        return node[sorted(node._columns, key=lambda name: rank.get(name, len(rank)))]
+
+    return jax.tree.map(arrange, tree, is_leaf=lambda node: isinstance(node, Table))
