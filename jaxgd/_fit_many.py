@@ -1,5 +1,6 @@
 """`fit_many`: one model fitted to many data sets."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -16,7 +17,7 @@ from ._loop import Solution
 from ._params import broadcasts_to
 from ._precision import Precision
 from ._predictors import each
-from ._pytree import PyTree, is_array
+from ._pytree import PyTree, is_array, is_traced, split
 from ._settings import Options
 from ._snapshot import reuse
 from ._solve import solve
@@ -60,9 +61,9 @@ def fit_many(
     batch_dims = _settings.whole_number(batch_dims, "batch_dims", least=1)
     named = {"sigma": sigma, "x": x, "p0": p0, "bounds": bounds, "fixed": fixed}
     named |= {"loss_scale": loss_scale, "tol": tol}
-    by_row = {name: _marked(tree) for name, tree in named.items()}
-    refuse_misaligned(y=y, **by_row | ({"sigma": sigma} if np.ndim(sigma) == 2 else {}))
-    y = _lazy_array(y.value if isinstance(y, each) else y, "y")
+    y = y.value if isinstance(y, each) else y
+    _refuse_misaligned(y, named)
+    y = _lazy_array(y, "y")
     if y.ndim <= batch_dims:
         raise ValueError(
             f"y has shape {y.shape}, which leaves no axis of data after batch_dims={batch_dims}"
@@ -75,7 +76,7 @@ def fit_many(
     def build(precision: Precision) -> tuple[Traced, Any]:
         extras = []
 
-        def one(rows: list[Array]) -> Solution:
+        def one(rows: list[Array]) -> tuple[Solution, list[Array]]:
             own = fill(shared, rows)
             solver = Options(
                 method, own["bounds"], own["fixed"], prox, own["tol"], max_steps, history
@@ -84,31 +85,42 @@ def fit_many(
             job, (start, predictor) = build_job(
                 model, own["x"], own["y"], own["p0"], options, precision
             )
-            extras.append((start.join, predictor, job.settings.method.name, options.known_noise))
-            return solve(job)._replace(grad=[], at_bound=None, fixed=None)
+            # A flag in the start is not fitted, but may differ between the data sets.
+            flags, with_flags = split(start.join([ROW] * len(start.leaves)), is_traced)
+            extras.append((with_flags, predictor, job.settings.method.name, options.known_noise))
+            return solve(job)._replace(grad=[], at_bound=None, fixed=None), flags
 
         _precision.refuse_wrapping([a for name, a in arrays if name == "x"], "x")
-        shapes = [
-            row_shape(
-                a, batch_dims, precision, name not in ("x", "fixed") or np.ma.isMaskedArray(a)
-            )
-            for name, a in arrays
-        ]
+        shapes = [row_shape(a, batch_dims, precision, _is_float(name, a)) for name, a in arrays]
         choices = method, prox, max_steps, history, absolute_sigma, loss, precision
         return reuse(lambda: (trace(one, shapes), extras[-1]), model, shared, shapes, *choices)
 
-    precision, traced, (join, predictor, *rest) = _precision.prepare(
+    precision, traced, (with_flags, predictor, *rest) = _precision.prepare(
         build, (p0, x, y, sigma), (), dtype
     )
-    solution = run_rows(traced, [a for _, a in arrays], batch_dims, precision, progress)
+    solution, flags = run_rows(traced, [a for _, a in arrays], batch_dims, precision, progress)
+    join = functools.partial(fill, with_flags(flags))
     result = as_fit_result(solution, join, predictor._replace(fun=model), *rest)
     _settings.warn_if_failed(result, max_steps)
     return result
 
 
-def _marked(tree: PyTree) -> tuple[each, ...]:
-    nodes = jax.tree.leaves(tree, lambda node: isinstance(node, each) or is_data(node))
-    return tuple(node for node in nodes if isinstance(node, each))
+def _refuse_misaligned(y: Any, named: dict[str, PyTree]) -> None:
+    """What `each` marks runs down the rows of `y`, and a shared `x` or `sigma` across them."""
+
+    def parts(name: str, marked: bool) -> tuple[Any, ...]:
+        nodes = jax.tree.leaves(named[name], lambda node: isinstance(node, each) or is_data(node))
+        is_full = name == "sigma" and np.ndim(named[name]) == 2
+        return tuple(node for node in nodes if (is_full or isinstance(node, each)) == marked)
+
+    refuse_misaligned(y=y, **{name: parts(name, True) for name in named})
+    if is_pandas(y) and y.ndim == 2:
+        refuse_misaligned(y=y.iloc[:0].T, x=parts("x", False), sigma=parts("sigma", False))
+
+
+def _is_float(name: str, array: Any) -> bool:
+    """Whether a data set's part of this argument is read as floats, as NaN for a gap must be."""
+    return np.ma.is_masked(array) or not (name in ("x", "fixed") or array.dtype == bool)
 
 
 def _lazy_array(value: Any, name: str) -> Any:

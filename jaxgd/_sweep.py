@@ -33,7 +33,8 @@ class Sweep:
     """`runs` holds a `Result`, with its history, for each of `rates`.
 
     `best` is the rate that converged in the fewest steps or, if none did, that ended lowest.
-    A leap onto a plateau, above where other rates get to, does not count.
+    A leap onto a plateau, above where other rates get to, does not count. It is NaN if every
+    rate ends above the start.
     """
 
     best: Any
@@ -65,7 +66,8 @@ class Sweep:
             for v, r in chosen
             if len(r)
         ]
-        return "\n".join([f"Sweep: the best learning rate is {self.best:.3g}", *lines])
+        verdict = f"the best learning rate is {self.best:.3g}"
+        return "\n".join([f"Sweep: {verdict if self.best > 0 else 'no rate descends'}", *lines])
 
 
 def sweep_learning_rate(
@@ -105,7 +107,7 @@ def sweep_learning_rate(
         def sweep(given: Array | None) -> tuple[Array, Array, Solution]:
             tried = _default_rates(job(1.0)) if given is None else given
             runs = jax.vmap(lambda rate: solve(job(rate)))(tried)
-            return tried[_best(runs)], tried, runs
+            return _best(tried, runs), tried, runs
 
         given = None if rates is None else as_array(rates, "rates").astype(start.layout.dtype)
         if given is not None and (
@@ -120,7 +122,7 @@ def sweep_learning_rate(
     return Sweep(best, tried, as_result(runs, start.join, "gradient descent"))
 
 
-def _best(runs: Solution) -> Array:
+def _best(rates: Array, runs: Solution) -> Array:
     history = cast(History, runs.history)
     value, slope = jnp.where(jnp.isfinite(runs.fun), runs.fun, jnp.inf), history.grad_norm[:, -1]
     # A large rate may leap onto a plateau, where the gradient vanishes at once.
@@ -130,7 +132,8 @@ def _best(runs: Solution) -> Array:
     # Runs that are only near enough when the steps run out all tie.
     nit = jnp.where(counts, runs.nit, len(history.fun[0]))
     by_steps = jnp.argmin(jnp.where(nit == nit.min(), slope, jnp.inf))
-    return jnp.where(counts.any(), by_steps, jnp.argmin(value))
+    lowest = jnp.where(value.min() <= history.fun[0, 0], rates[jnp.argmin(value)], jnp.nan)
+    return jnp.where(counts.any(), rates[by_steps], lowest)
 
 
 def _default_rates(job: Minimisation) -> Array:

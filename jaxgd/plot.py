@@ -308,7 +308,8 @@ def learning_rates(s: Sweep, *, ax: Axes | None = None) -> Axes:
                 markersize=5,
                 label=verdict,
             )
-    ax.axvline(float(s.best), color=_GREY, linestyle="--", linewidth=1, label=f"best: {s.best:.3g}")
+    if (best := float(s.best)) > 0:
+        ax.axvline(best, color=_GREY, linestyle="--", linewidth=1, label=f"best: {best:.3g}")
     return _finish(ax, "learning rate", "final gradient / first gradient")
 
 

@@ -97,3 +97,28 @@ def test_integer_arithmetic_that_is_no_index_is_left_alone():
 def test_a_bootstrap_sample_is_not_misaligned():
     r = jaxgd.minimize(lambda m, a, b: jnp.sum((m - a - b) ** 2), 0.0, (Y, Y.iloc[[1, 0] * 20]))
     assert_allclose(r.x, Y.mean() + Y[:2].mean())
+
+
+@pytest.mark.parametrize("from_guess", [True, False])
+def test_a_flag_in_the_start_stays_a_flag(from_guess):
+    def model(p, x):
+        return jnp.where(~p["rises"], -x, x) * p["slope"]
+
+    def guess(x, y):
+        return {"slope": 1, "rises": y[-1] > y[0]}
+
+    x, slopes = np.arange(5), np.array([2, -3, 4])
+    start = guess if from_guess else {"slope": 1, "rises": jaxgd.each(slopes > 0)}
+    f = jaxgd.fit_many(model, x, np.outer(slopes, x), start)
+    assert_allclose(f.params["slope"], [2, 3, 4])
+    assert f.params["rises"].tolist() == [True, False, True]
+    assert f.dof.tolist() == [4] * 3
+
+
+@pytest.mark.parametrize("name", ["x", "sigma"])
+def test_a_shared_series_is_not_paired_with_columns_in_another_order(name):
+    x = pd.Series([1.0, 2.0, 4.0], [*"abc"])
+    y, given = pd.DataFrame([2 * x, 3 * x]), {"x": x, "sigma": x}
+    assert_allclose(jaxgd.fit_many(jnp.multiply, y=y, p0=1, **given).params, [2, 3])
+    with pytest.raises(ValueError, match=f"y and {name}: two pandas"):
+        jaxgd.fit_many(jnp.multiply, y=y, p0=1, **given | {name: x[::-1]})

@@ -167,3 +167,9 @@ def test_sweep_over_plateaus_and_straight_slopes(fun, start, lowest):
 def test_a_leap_uphill_onto_a_plateau_has_diverged():
     with pytest.warns(jaxgd.ConvergenceWarning, match="Diverged"):
         assert not jaxgd.minimize(lambda x: -jnp.exp(-(x**2)), 1.0, method=jaxgd.GD(50)).success
+
+
+def test_no_rate_is_best_if_none_descends():
+    s = jaxgd.sweep_learning_rate(lambda x: (x - 1) ** 2, 0.0, rates=[5, 50])
+    assert np.isnan(s.best)
+    assert "no rate descends" in repr(s)
