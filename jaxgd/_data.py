@@ -94,6 +94,9 @@ def _dtypes(value: Any) -> list[Any]:
 
 
 def _tables(tree: PyTree) -> PyTree:
+    """Tables with the same columns get the order of the first, so that they pair as matrices."""
+    orders: dict[frozenset[Any], list[Any]] = {}
+
     def convert(value: Any) -> Any:
         if is_pandas(value) and value.ndim == 2:
             # A column of numbers that was built with pd.NA in it holds objects.
@@ -102,7 +105,8 @@ def _tables(tree: PyTree) -> PyTree:
             columns = {name: value[name] for name in value.dtype.names}
         else:
             return value
-        return Table({key: column for key, column in columns.items() if _is_numeric(column.dtype)})
+        names = orders.setdefault(frozenset(columns), list(columns))
+        return Table({name: columns[name] for name in names if _is_numeric(columns[name].dtype)})
 
     return jax.tree.map(convert, tree, is_leaf=is_data)
 
@@ -147,7 +151,10 @@ def refuse_gaps(tree: PyTree, name: str) -> None:
 
 
 def refuse_misaligned(**named: PyTree) -> None:
-    """Refuse pandas objects that hold the same labels in different orders."""
+    """Refuse pandas objects that hold the same labels in different orders.
+
+    The columns of two frames in one argument may differ, since `as_arrays` aligns those.
+    """
 
     def holds_no_labels(node: Any) -> bool:
         return type(node) is list and not (node and is_pandas(node[0]))
@@ -160,6 +167,7 @@ def refuse_misaligned(**named: PyTree) -> None:
                 first_name, first = firsts.setdefault(kind, (name, labels))
                 if (
                     not labels.equals(first)
+                    and not (axis and name == first_name)
                     and labels.isin(first).all()
                     and first.isin(labels).all()
                 ):

@@ -48,7 +48,7 @@ class Traits(NamedTuple):
             takes_roots=bool(used & {"pow", "sqrt", "cbrt"}),
             has_slow_product=any(map(_products.may_gain, eqns)),
             picks=bool(used & {"gather", "dot_general"}),
-            find_linear=functools.partial(find_linear, fun, layout),
+            find_linear=functools.cache(lambda: find_linear(fun, layout)),
         )
 
 

@@ -122,3 +122,10 @@ def test_a_shared_series_is_not_paired_with_columns_in_another_order(name):
     assert_allclose(jaxgd.fit_many(jnp.multiply, y=y, p0=1, **given).params, [2, 3])
     with pytest.raises(ValueError, match=f"y and {name}: two pandas"):
         jaxgd.fit_many(jnp.multiply, y=y, p0=1, **given | {name: x[::-1]})
+
+
+def test_frames_may_hold_their_columns_in_different_orders():
+    def misfit(k, one, other):
+        return jnp.sum((k * one.a - other.a) ** 2) + jnp.sum((k * one - other) ** 2)
+
+    assert_allclose(jaxgd.minimize(misfit, 0.0, (FRAME, 2 * FRAME[["b", "a"]])).x, 2)

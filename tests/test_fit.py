@@ -467,8 +467,27 @@ def test_band_of_a_model_that_has_only_a_reverse_derivative():
 
 def test_a_valley_that_leads_to_infinity_is_no_minimum():
     t, start = jnp.linspace(0, 10, 100), [-99, -0.01, 205]
+    y, bounds = 5 * jnp.exp(-t / 2) + 100, (None, [0, None, None])
     with pytest.warns(jaxgd.ConvergenceWarning, match="Stalled"):
-        fit(lambda p, t: p[0] * jnp.exp(-p[1] * t) + p[2], t, 5 * jnp.exp(-t / 2) + 100, start)
+        fit(lambda p, t: p[0] * jnp.exp(-p[1] * t) + p[2], t, y, start, bounds=bounds)
+
+
+@pytest.mark.parametrize("loss", ["poisson", "soft_l1", "cauchy"])
+def test_a_start_of_ones_under_other_losses(loss):
+    t = np.linspace(0, 10, 60)
+    y = 8000 * np.exp(-t / 3) + 1000
+    f = fit(lambda p, t: p[0] * jnp.exp(-t / p[1]) + p[2], t, y, [1, 1, 1], loss=loss)
+    assert_allclose(f.params, [8000, 3, 1000], rtol=1e-6)
+
+
+def test_a_plateau_is_not_taken_for_groups_with_no_rows():
+    def model(p, x):
+        return p["height"][x["group"]] * jnp.exp(-(((x["nm"] - p["centre"]) / p["width"]) ** 2))
+
+    x = {"nm": np.linspace(400, 700, 100), "group": np.arange(100) % 2}
+    y = 5 * np.exp(-(((x["nm"] - 550) / 10) ** 2))
+    with pytest.warns(jaxgd.ConvergenceWarning, match="Stalled"):
+        fit(model, x, y, {"height": [1, 1], "centre": 1, "width": 1})
 
 
 def test_a_far_start_whose_amplitude_is_already_right():
@@ -490,6 +509,8 @@ def test_a_minimum_with_a_singular_jacobian():
         (lambda p, t: p[0] * jnp.exp(-p[1] * t) + p[2], [1, 0.2, -1000], [100, 2, 1000]),
         (lambda p, t: p[0] * jnp.exp(-p[1] * t) + p[2], [-100, 0.5, 10], [-1, 2, 1000]),
         (lambda p, t: p[1] * (1 - p[0] * jnp.exp(-t / p[2])), [1, 10, 0.5], [2, 1000, 3]),
+        (lambda p, t: p[0] * jnp.exp(-p[1] * t) + p[2], [1, -0.5, 10], [100, -0.1, 1000]),
+        (lambda p, t: p[0] * (t + 0.1) ** p[1] + p[2], [1, -1, 1], [1000, -0.2, 100]),
         (lambda p, t: p[0] * t / (p[1] + t), [10, 0.5], [10_000, 10]),
         (lambda p, t: p[0] / (1 + jnp.exp(p[1] - t)) + p[2], [1, 2, 10], [100, 6, 1000]),
     ],

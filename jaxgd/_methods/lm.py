@@ -16,7 +16,7 @@ from .._objective import Linearisation, Point, Squares
 from .._pytree import record, select, static
 from .._stopping import Nearness, Scales
 from .._task import Task
-from . import opening, trust_region
+from . import linear_part, trust_region
 from .base import Method, Outcome, Proposal, Step
 
 EARLY = 20
@@ -38,7 +38,7 @@ class State(NamedTuple):
     correcting: Array
     ticks: Array
     stage: Array
-    """What the step on trial is to the `opening`."""
+    """What the step on trial is to `linear_part.opening`."""
 
 
 @record
@@ -71,7 +71,7 @@ class LevenbergMarquardt(Method):
         # The first long steps choose the basin, so they must be ones that the model foresaw.
         is_bold = (state.ticks < EARLY) & (state.predicted > 0.01)
         is_foreseen = jnp.where(is_bold, ratio > 0.6, trust_region.is_acceptable(ratio))
-        return is_foreseen & opening.allows(state.stage, state.predicted)
+        return linear_part.allows(state.stage, state.predicted, ratio, is_foreseen)
 
     def is_idle(self, task: Task, step: Step, scales: Scales) -> Array:
         return jnp.abs(_model(step.trial).length - _model(step.before).length) <= _rounding(
@@ -94,14 +94,16 @@ class LevenbergMarquardt(Method):
         first_length = jnp.where(outcome.first, length, state.first_length)
         ratio = jnp.where(outcome.accepted, _agreement(task, state, step), jnp.nan)
         radius = trust_region.resize(state.radius, state.distance, ratio)
-        begins = outcome.first | (state.stage != opening.OVER)
+        retries = linear_part.is_retried(state.stage, state.predicted, outcome)
+        begins = outcome.first | ((state.stage != linear_part.OVER) & ~retries)
         radius = jnp.where(begins, jnp.maximum(_linalg.norm(scale * now.x), length), radius)
 
         # A long step along a curved valley ends on its wall. Before giving it up, slide down from
         # there: the effect of geodesic acceleration, for one evaluation and no second derivative.
         correcting = ~outcome.accepted & step.finite & ~state.correcting & (state.ticks >= EARLY)
         origin, allowed = select(correcting, (step.trial, 0.3 * state.distance), (now, radius))
-        stage, shape, box = opening.plan(task, outcome, state.stage, scale)
+        stage, shape, box = linear_part.opening(task, outcome, state.stage, retries, scale)
+        shape = linear_part.projected(task, shape, state.ticks, correcting)
         room = _room(state, outcome) if task.box else 1.0
         x, predicted, distance = _step(task, origin, shape, allowed, box, room)
         radius, distance, predicted = select(
@@ -223,9 +225,11 @@ def _is_blind(task: Task, now: Point, scale: Array, rank: Array, radius: Array) 
     dead = free & (norms == 0)
     # A true minimum may have a lower rank too, but the region closes in on that.
     has_merged = (_rank(now, 0) < rank) & (radius > 3 / task.eps**0.5 * _rounding(task, now))
-    blind = jnp.any(dead & (scale > 0)) | has_merged
-    if not task.objective.traits.picks:
-        blind |= 2 * jnp.sum(dead) > jnp.sum(free)
+    most_are_dead = 2 * jnp.sum(dead) > jnp.sum(free)
+    if task.objective.traits.picks:  # they may be groups with no rows, if some rate or width lives
+        shaping = free & ~task.objective.traits.find_linear().linear
+        most_are_dead &= shaping.any() & ~jnp.any(shaping & ~dead)
+    blind = jnp.any(dead & (scale > 0)) | has_merged | most_are_dead
     if task.box:  # an amplitude on its bound of 0 rightly switches off the other parameters
         blind &= ~jnp.any(free & task.box.touches(now.x))
     return blind & (length > _rounding(task, now))
