@@ -19,7 +19,8 @@ from ._status import Status
 
 WIDTH = 16
 # With more state, or more data in the objective, moving it through memory costs what SIMD gains.
-_MOST_SIMD_STATE = 72
+_MOST_SIMD_STATE = {"float32": 130, "float64": 110}
+_MOST_SIMD_FIT_STATE = 72  # a fit's damped steps run in one lane at a time
 _MOST_SIMD_WORK = 400
 
 
@@ -63,7 +64,9 @@ def choose(
 
     run = jax.eval_shape(start, one)
     state = sum(a.size for a in jax.tree.leaves(run))
-    if state <= _MOST_SIMD_STATE and job.work <= _MOST_SIMD_WORK and _simd.is_available():
+    is_fit = isinstance(job.settings.method, LevenbergMarquardt)
+    most = _MOST_SIMD_FIT_STATE if is_fit else _MOST_SIMD_STATE[run.trial.dtype.name]
+    if state <= most and job.work <= _MOST_SIMD_WORK and _simd.is_available():
         with _simd.suppress_unsuitable():
             return Lanes(
                 _simd.over_lanes(restart, one, run, np.True_),
@@ -72,9 +75,7 @@ def choose(
                 lambda: jax.tree.map(_blank_entries, run),
                 idle=6,
             )
-    if isinstance(job.settings.method, LevenbergMarquardt) or not _gains_from_vmap(
-        structure, one, varies
-    ):
+    if is_fit or not _gains_from_vmap(structure, one, varies):
         return None
 
     def mapped(fun: Callable[..., PyTree]) -> Callable[..., PyTree]:

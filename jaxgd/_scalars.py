@@ -50,6 +50,7 @@ class Scalar:
     apply: Callable[..., Any] | None = None
     """None for a constant, an input, and a result of the `RareLoop` that is the one operand."""
     constant: Any = None
+    operation: str = ""
 
 
 @dataclasses.dataclass(eq=False)
@@ -117,9 +118,8 @@ class Graph:
             for a, b in (operands, operands[::-1]):
                 if a.constant is not None and a.constant in (neutral, absorbing):
                     return b if a.constant == neutral else a
-        node = Scalar(
-            dtype, operands, _ROOTS.get(name, functools.partial(primitive.bind, **params))
-        )
+        apply = _ROOTS.get(name, functools.partial(primitive.bind, **params))
+        node = Scalar(dtype, operands, apply, operation=name)
         return self._add(node, (name, order, *params.values()))
 
     def _map(self, primitive: Primitive, dtype: Any, *arrays: Any, **params: Any) -> np.ndarray:

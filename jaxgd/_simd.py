@@ -6,6 +6,7 @@ function's whole arithmetic (see `_scalars`) becomes one loop over the lanes.
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -19,8 +20,8 @@ from ._kernel import VECTORISES_REDUCERS, take
 from ._pytree import PyTree, record, static
 from ._scalars import Graph, RareLoop, Scalar, UnsuitableError, entries
 
-# LLVM is slow to compile a loop with more inputs or outputs, and soon stops vectorising it.
-_MOST_VECTORS = 100
+# LLVM does not vectorise a loop with more than about 125 inputs or outputs.
+_MOST_VECTORS = 120
 
 
 @record
@@ -51,6 +52,7 @@ def over_lanes(fun: Callable[..., PyTree], *args: PyTree) -> Callable[..., PyTre
         leaves = jax.tree.leaves(args, lambda node: isinstance(node, Entries))
         for scalars, leaf in zip(graph.inputs, leaves, strict=True):
             vectors.supply(scalars, leaf)
+        vectors.compute(_width_bound(graph))
         for node in graph.nodes:
             if isinstance(node, RareLoop):
                 vectors.run_rare_loop(node, active)
@@ -58,6 +60,12 @@ def over_lanes(fun: Callable[..., PyTree], *args: PyTree) -> Callable[..., PyTre
         return jax.tree.structure(shapes).unflatten(map(vectors.of, graph.outputs))
 
     return mapped
+
+
+def _width_bound(graph: Graph) -> list[Scalar]:
+    """These need a loop of their own: one with integers gets wider vectors than they may have."""
+    steps = itertools.takewhile(lambda node: isinstance(node, Scalar), graph.nodes)
+    return [a for a in steps if a.operation in ("sin", "cos", "pow") and a.dtype == np.float64]
 
 
 def unrolled(fun: Callable[..., PyTree], *args: PyTree) -> PyTree:
