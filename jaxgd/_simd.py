@@ -65,7 +65,8 @@ def over_lanes(fun: Callable[..., PyTree], *args: PyTree) -> Callable[..., PyTre
 def _width_bound(graph: Graph) -> list[Scalar]:
     """These need a loop of their own: one with integers gets wider vectors than they may have."""
     steps = itertools.takewhile(lambda node: isinstance(node, Scalar), graph.nodes)
-    return [a for a in steps if a.operation in ("sin", "cos", "pow") and a.dtype == np.float64]
+    calls = [a for a in steps if a.operation in ("sin", "cos", "pow") and a.dtype == np.float64]
+    return calls if len(calls) >= 4 else []  # LLVM would unroll a shorter loop
 
 
 def unrolled(fun: Callable[..., PyTree], *args: PyTree) -> PyTree:
