@@ -173,7 +173,7 @@ def build_job(
     if isinstance(settings.method, LevenbergMarquardt) and settings.tol is None:
         method = LevenbergMarquardt(takes_last_step=not settings.history)
         job = dataclasses.replace(job, settings=dataclasses.replace(settings, method=method))
-    return job, (start, Model.of(model, join_x(raw), read, indices))
+    return job, (start, Model.of(model, start.tree, join_x(raw), read, indices))
 
 
 def _require_enough_points(job: Fitting) -> None:

@@ -16,7 +16,7 @@ from ._data import is_data, is_number
 from ._indices import call_with_indices
 from ._losses import Loss
 from ._objective import Squares, Traits
-from ._params import Layout, flat_batch, is_parameter, names
+from ._params import Layout, flat_batch, is_flag, is_parameter, names
 from ._predictors import Model, each, paths, read_predictors
 from ._pytree import PyTree, is_traced, record, split, static
 from ._result import Array, History
@@ -111,7 +111,8 @@ class FitResult:
         return curve - half, curve + half
 
     def _evaluate(self, x: PyTree, spread: bool) -> tuple[Array, Array]:
-        leaves, join = split(self.params, is_parameter)
+        leaves = split(self.params, is_parameter)[0]
+        flags, with_flags = split(self.params, is_flag)
         x, x_axis = (x.value, 0) if isinstance(x, each) else (x, None)
         x = jax.tree.map_with_path(
             lambda path, a: float(a) if is_number(a) and path in self.model.reads else a,
@@ -127,8 +128,8 @@ class FitResult:
                 x = with_column_order(join_x(arrays), self.model.columns)
                 return jnp.asarray(self.model.fun(params, x))
 
-            def one(leaves: list[jax.Array], errors: Errors, arrays: list[jax.Array]) -> Any:
-                layout = Layout.of(leaves)
+            def one(leaves: list[Any], errors: Errors, arrays: list[Any], flags: list[Any]) -> Any:
+                layout, join = Layout.of(leaves), split(with_flags(flags), is_parameter)[1]
 
                 def curve(vector: jax.Array) -> jax.Array:
                     params = join(layout.unflatten(vector))
@@ -140,11 +141,14 @@ class FitResult:
                 return curve(vector), _covariance.propagate(errors, _gradients(curve, vector))
 
             mapped: Any = one
-            for _ in range(np.ndim(self.status)):
-                mapped = jax.vmap(mapped, (0, 0, x_axis))
+            for level in reversed(range(np.ndim(self.status))):
+                axes = [
+                    0 if a.ndim - n > level else None for a, n in zip(flags, self.model.flag_dims)
+                ]
+                mapped = jax.vmap(mapped, (0, 0, x_axis, axes))
             errors = Errors(self._flat(self.stderr), self.cov_root)
             inputs = jax.tree.map(jnp.asarray, (leaves, errors, arrays))
-            return precision.deliver(mapped(*inputs))
+            return precision.deliver(mapped(*inputs, flags))
 
     def _flat(self, tree: PyTree) -> Array:
         xp = np if isinstance(self.cov_root, np.ndarray) else jnp

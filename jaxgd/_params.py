@@ -103,6 +103,11 @@ def is_parameter(leaf: Any) -> bool:
     return is_array(leaf) and is_inexact(leaf)
 
 
+def is_flag(leaf: Any) -> bool:
+    """Whether this is an array in a start that is not optimised, such as a mask or an index."""
+    return is_array(leaf) and not is_inexact(leaf)
+
+
 def with_float_numbers(node: Any, name: str, precision: Precision) -> PyTree:
     """Make arrays of the numbers in containers that the user wrote, but not in model classes."""
     if is_array(node) and not isinstance(node, np.generic):

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import jax
 
 from ._data import as_arrays, holds_integers, is_number
+from ._params import is_flag
 from ._precision import Precision
 from ._pytree import PyTree, is_array, record, split
 from ._table import column_names
@@ -21,12 +22,17 @@ class Model(NamedTuple):
     indices: tuple[Any, ...]
     columns: tuple[Any, ...]
     """The order of any DataFrame's columns."""
+    flag_dims: tuple[int, ...]
+    """How many axes each flag among the parameters has in one fit. Any more are a batch's."""
 
     @classmethod
-    def of(cls, fun: Any, x: PyTree, reads: Sequence[bool], indices: Sequence[bool]) -> "Model":
+    def of(
+        cls, fun: Any, start: PyTree, x: PyTree, reads: Sequence[bool], indices: Sequence[bool]
+    ) -> "Model":
         found = paths(x)
         read, indexed = (tuple(itertools.compress(found, mask)) for mask in (reads, indices))
-        return cls(fun, read, indexed, column_names(x))
+        flag_dims = tuple(a.ndim for a in jax.tree.leaves(start) if is_flag(a))
+        return cls(fun, read, indexed, column_names(x), flag_dims)
 
 
 def paths(x: PyTree) -> list[Any]:

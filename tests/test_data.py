@@ -113,6 +113,7 @@ def test_a_flag_in_the_start_stays_a_flag(from_guess):
     assert_allclose(f.params["slope"], [2, 3, 4])
     assert f.params["rises"].tolist() == [True, False, True]
     assert f.dof.tolist() == [4] * 3
+    assert_allclose(f.band(x[:3])[0], np.outer(slopes, x[:3]), atol=1e-9)
 
 
 @pytest.mark.parametrize("name", ["x", "sigma"])

@@ -176,3 +176,14 @@ def test_tiny_problems_get_simd_lanes(solve, monkeypatch):
     monkeypatch.setattr(_simd, "over_lanes", lambda *a: built.append(over_lanes(*a)) or built[-1])
     jax.jit(jax.vmap(solve)).lower(jnp.ones((32, 2)))
     assert len(built) == 3
+
+
+@pytest.mark.parametrize(("n", "dtype"), [(7, "float64"), (8, "float32")])
+def test_the_largest_problems_in_lanes_reach_their_minimum(n, dtype):
+    def solve(centre):
+        return jaxgd.minimize(lambda x: jnp.sum(x[::-1] ** 2 - jnp.cos(x - centre)), 0 * centre)
+
+    centres = np.random.default_rng(0).uniform(-2, 2, (40, n)).astype(dtype)
+    runs = jaxgd.batch(solve)(centres)
+    assert runs.success.all()
+    assert_allclose(2 * runs.x, np.sin(centres - runs.x), atol=np.finfo(dtype).eps ** 0.45)
