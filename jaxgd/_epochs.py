@@ -111,19 +111,40 @@ def run_epochs(trainer: Trainer, state: State, count: Any, capacity: int) -> tup
 def _epoch(trainer: Trainer, state: State) -> tuple[State, Record]:
     run_key = jax.random.wrap_key_data(state.key, impl=trainer.key_impl)
     shuffle, for_steps, for_checks = jax.random.split(jax.random.fold_in(run_key, state.epoch), 3)
+    (leaves, model_state, optimizer), finite, loss, aux = _learn(trainer, state, shuffle, for_steps)
+
+    epoch, best, held_out = state.epoch + 1, state.best, None
+    status = jnp.where(finite, state.status, jnp.int32(Status.NON_FINITE))
+    if trainer.validation:
+        answer = trainer.program.answer(leaves, optimizer)
+        held_out = _validate(trainer, answer, model_state, for_checks)
+        if best:
+            now = Best(answer, model_state, held_out.astype(best.loss.dtype), epoch)
+            best = select(now.loss < best.loss, now, best)
+            is_over = finite & (epoch - best.epoch >= trainer.patience)
+            status = jnp.where(is_over, jnp.int32(Status.CONVERGED), status)
+            is_useless = jnp.isnan(now.loss) | (is_over & (best.epoch == 0))
+            status = jnp.where(is_useless, jnp.int32(Status.NON_FINITE), status)
+    state = State(leaves, model_state, optimizer, state.key, epoch, status, best)
+    return state, Record(loss, held_out, aux)
+
+
+def _learn(
+    trainer: Trainer, state: State, shuffle: Array, key: Array
+) -> tuple[Any, Array, Array, PyTree]:
+    """One pass: its last sound weights and states, whether all were so, its mean loss and aux."""
     order = jax.random.permutation(shuffle, len(trainer.rows[0]))
     start = state.leaves, state.model_state, state.optimizer
+
+    def sweep(visit: Callable[..., tuple[Any, PyTree]], carry: Any) -> tuple[Any, PyTree]:
+        steps, size = trainer.program.steps, trainer.batch_size
+        return _sweep(visit, carry, steps, trainer.rows, order, size, key)
 
     def plain(step: Traced, carry: Any, batch: list[Array], key: Array) -> tuple[Any, Any]:
         if trainer.by_row and len(batch[0]) % trainer.by_row.num_devices == 0:
             batch = lax.with_sharding_constraint(batch, trainer.by_row)
         *moved, value, aux = step(*carry, batch, key)
         return tuple(moved), (value, aux)
-
-    end, (loss, aux) = _sweep(
-        plain, start, trainer.program.steps, trainer.rows, order, trainer.batch_size, for_steps
-    )
-    finite = jnp.isfinite(loss) & _is_sound(*end[:2])
 
     def guarded(step: Traced, carry: Any, batch: list[Array], key: Array) -> tuple[Any, None]:
         good, current, alive = carry
@@ -132,50 +153,22 @@ def _epoch(trainer: Trainer, state: State) -> tuple[State, Record]:
         return (select(alive, current, good), moved, alive), None
 
     def replay(_: Any) -> tuple[Array, Any]:
-        carry = start, start, jnp.bool_(True)
-        return jnp.bool_(True), _sweep(
-            guarded,
-            carry,
-            trainer.program.steps,
-            trainer.rows,
-            order,
-            trainer.batch_size,
-            for_steps,
-        )[0][0]
+        (good, _, _), _ = sweep(guarded, (start, start, jnp.bool_(True)))
+        return jnp.bool_(True), good
 
+    end, (loss, aux) = sweep(plain, start)
+    finite = jnp.isfinite(loss) & _is_sound(*end[:2])
     # A healthy step pays for no check: an epoch that went wrong is run again, carefully.
-    leaves, model_state, optimizer = lax.while_loop(lambda carry: ~carry[0], replay, (finite, end))[
-        1
-    ]
+    _, end = lax.while_loop(lambda carry: ~carry[0], replay, (finite, end))
+    return end, finite, loss, aux
 
-    epoch, best, held_out = state.epoch + 1, state.best, None
-    status = jnp.where(finite, state.status, jnp.int32(Status.NON_FINITE))
-    if trainer.validation:
-        answer = trainer.program.answer(leaves, optimizer)
 
-        def check(loss: Traced, carry: None, batch: list[Array], key: Array) -> tuple[None, Array]:
-            return None, loss(answer, model_state, batch, key)
+def _validate(trainer: Trainer, leaves: list[Array], model_state: list[Array], key: Array) -> Array:
+    def check(loss: Traced, carry: None, batch: list[Array], key: Array) -> tuple[None, Array]:
+        return None, loss(leaves, model_state, batch, key)
 
-        order = jnp.arange(len(trainer.validation[0]))
-        held_out = _sweep(
-            check,
-            None,
-            trainer.program.checks,
-            trainer.validation,
-            order,
-            trainer.batch_size,
-            for_checks,
-        )[1]
-        if best:
-            now = Best(answer, model_state, held_out.astype(best.loss.dtype), epoch)
-            best = select(now.loss < best.loss, now, best)
-            is_over = finite & (epoch - best.epoch >= trainer.patience)
-            status = jnp.where(is_over, jnp.int32(Status.CONVERGED), status)
-            is_useless = jnp.isnan(now.loss) | (is_over & (best.epoch == 0))
-            status = jnp.where(is_useless, jnp.int32(Status.NON_FINITE), status)
-    return State(leaves, model_state, optimizer, state.key, epoch, status, best), Record(
-        loss, held_out, aux
-    )
+    rows, losses = trainer.validation, trainer.program.checks
+    return _sweep(check, None, losses, rows, jnp.arange(len(rows[0])), trainer.batch_size, key)[1]
 
 
 def _sweep(

@@ -91,11 +91,9 @@ class Fitting:
 
     def report(self, task: Task, end: Point, status: Array) -> Report:
         layout, x, dof = self.settings.layout, end.x, self.dof(task.box)
-        objective, model, nowhere = (
-            cast(Squares, task.objective),
-            end.model,
-            jnp.zeros(len(end.x), bool),
-        )
+        objective = cast(Squares, task.objective)
+        model = end.model
+        nowhere = jnp.zeros(len(end.x), bool)
         held = task.box.holds(x, end.grad) if task.box else nowhere
         at_bound = task.box.touches(x) & ~task.box.fixed if task.box else nowhere
         robust = objective.loss if isinstance(objective.loss, Robust) else None

@@ -37,10 +37,8 @@ def tangent(
     task = job_with(inputs).task()
     layout = task.settings.layout
     x = layout.flatten(solution.x)
-    grad, hessian_times = (
-        lax.stop_gradient(layout.flatten(solution.grad)),
-        task.objective.hessian_times(x),
-    )
+    grad = lax.stop_gradient(layout.flatten(solution.grad))
+    hessian_times = task.objective.hessian_times(x)
     held = task.box.holds(x, grad) if task.box else jnp.zeros(len(x), bool)
     rate = lax.stop_gradient(_rate(task, held, hessian_times))
 

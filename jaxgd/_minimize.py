@@ -193,10 +193,8 @@ def build_job(
     loss_scale: Any = None,
 ) -> Minimisation:
     traced, arrays = trace_objective(fun, start, args, precision, has_aux, is_scalar=loss is None)
-    scale, residuals = (
-        _settings.loss_scale(loss, loss_scale, start),
-        traced.outputs[0].size if loss else 0,
-    )
+    scale = _settings.loss_scale(loss, loss_scale, start)
+    residuals = traced.outputs[0].size if loss else 0
     return _settings.configure(
         lambda s: Minimisation(s, traced, arrays, scale, loss), start, options, residuals
     )

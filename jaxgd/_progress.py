@@ -7,12 +7,14 @@ from collections.abc import Iterator
 
 from tqdm.auto import tqdm
 
+SLICE_SECONDS = 0.2
 
-def bar(total: int, progress: bool | None, unit: str, initial: int = 0) -> tqdm:
+
+def bar(total: int, progress: bool | None, unit: str) -> tqdm:
     """With `progress=None`, the bar shows only on a terminal and only once the work proves long."""
     if progress is None:
-        return tqdm(total=total, initial=initial, unit=unit, disable=None, delay=2, leave=False)
-    return tqdm(total=total, initial=initial, unit=unit, disable=not progress)
+        return tqdm(total=total, unit=unit, disable=None, delay=2, leave=False)
+    return tqdm(total=total, unit=unit, disable=not progress)
 
 
 @contextlib.contextmanager

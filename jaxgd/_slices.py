@@ -11,11 +11,9 @@ from jax import Array, lax
 
 from . import _kernel, _loop
 from ._loop import Run, Solution
-from ._progress import bar, deferred_interrupt
+from ._progress import SLICE_SECONDS, bar, deferred_interrupt
 from ._status import Status
 from ._task import Job
-
-SLICE_SECONDS = 0.2
 
 
 @jax.jit
@@ -50,11 +48,8 @@ def solve_in_slices(
                 job, run, np.int32(min(last, 2**31 - 1)), np.int32(min(nfev + ticks, 2**31 - 1))
             )
             before, nit, nfev = nit, int(run.nit), int(run.nfev)
-            ticks = int(
-                np.clip(
-                    ticks * SLICE_SECONDS / (time.perf_counter() - began), 1, min(16 * ticks, 2**30)
-                )
-            )
+            pace = ticks / (time.perf_counter() - began)
+            ticks = int(np.clip(pace * SLICE_SECONDS, 1, min(16 * ticks, 2**30)))
             shown.set_postfix(fun=float(run.here.value), refresh=False)
             shown.update(nit - before)
             if callback and nit > before and callback(_finish(job, run._replace(history=None))):

@@ -21,7 +21,7 @@ from ._methods.gd import GD
 from ._optimizer import is_transformation
 from ._params import Parameters, with_float_numbers
 from ._precision import Precision
-from ._progress import bar, deferred_interrupt
+from ._progress import SLICE_SECONDS, bar, deferred_interrupt
 from ._pytree import PyTree, is_array, is_traced, record, split
 from ._region import as_key
 from ._settings import whole_number
@@ -31,7 +31,6 @@ from ._table import column_names, with_column_order
 from ._trace import run_traced, shape_of
 from ._training_step import Recipe, trace_training
 
-SLICE_SECONDS = 0.2
 _SLICE_EPOCHS = 256
 
 _MESSAGES = {
@@ -139,10 +138,8 @@ def train(
     >>> print(f"{t.params:.3f}")
     3.000
     """
-    batch_size, epochs = (
-        whole_number(batch_size, "batch_size", 1),
-        whole_number(epochs, "epochs", 0),
-    )
+    batch_size = whole_number(batch_size, "batch_size", 1)
+    epochs = whole_number(epochs, "epochs", 0)
     if validation is None and (patience is not None or validation_loss is not None):
         raise ValueError("patience and validation_loss need validation data")
     patience = None if patience is None else whole_number(patience, "patience", 1)
@@ -243,12 +240,9 @@ def _run_from_host(
             state, records = run_epochs(trainer, state, min(count, epochs - done), _SLICE_EPOCHS)
             ran = int(state.epoch) - before
             slices.append(jax.tree.map(lambda a, ran=ran: np.asarray(a)[:ran], records))
-            done, count = (
-                done + ran,
-                int(
-                    np.clip(count * SLICE_SECONDS / (time.perf_counter() - began), 1, _SLICE_EPOCHS)
-                ),
-            )
+            done += ran
+            pace = count / (time.perf_counter() - began)
+            count = int(np.clip(pace * SLICE_SECONDS, 1, _SLICE_EPOCHS))
             if ran:
                 shown.set_postfix(loss=float(slices[-1].loss[-1]), refresh=False)
                 shown.update(ran)

@@ -49,10 +49,8 @@ def trace_training(
     key: Any,
 ) -> Training:
     """The arrays in the last four arguments are only shapes."""
-    optimizer, (state, join_state) = (
-        Optimizer(recipe.optimizer, start, "optimizer"),
-        split(model_state),
-    )
+    optimizer = Optimizer(recipe.optimizer, start, "optimizer")
+    state, join_state = split(model_state)
     init = trace(optimizer.init, start.leaves)
 
     def call(

@@ -213,11 +213,9 @@ def maps(
     column = flat_batch(f.stderr if errors else f.params, np.ndim(f.status))[
         ..., f.names.index(name)
     ]
-    values, label, ax = (
-        np.where(f.success, column, np.nan),
-        f"error of {name}" if errors else name,
-        _axes(ax),
-    )
+    values = np.where(f.success, column, np.nan)
+    label = f"error of {name}" if errors else name
+    ax = _axes(ax)
     if values.ndim == 1:
         ax.plot(values, ".", color=_COLOURS[0], markersize=3)
         return _finish(ax, "data set", label)

@@ -84,10 +84,8 @@ def group_lasso(weight: Any, groups: Any = None) -> Prox:
 
     def terms(tree: PyTree) -> Any:
         """For each leaf: it, its weight, the norm of each group and the group of each entry."""
-        weights, labels = (
-            spread(weight, tree, "the prox weight", 0.0),
-            spread(groups, tree, "groups", 0),
-        )
+        weights = spread(weight, tree, "the prox weight", 0.0)
+        labels = spread(groups, tree, "groups", 0)
         for x, w, label in zip(split(tree, is_parameter)[0], weights, labels):
             if w.shape:
                 raise ValueError("group_lasso takes one weight for each leaf, not an array")
