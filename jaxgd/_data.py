@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ._pytree import PyTree, is_array, is_traced
-from ._table import Table
+from ._table import Table, mark_rivals
 
 
 def widened(arrays: Iterable[Any]) -> list[Any]:
@@ -94,9 +94,6 @@ def _dtypes(value: Any) -> list[Any]:
 
 
 def _tables(tree: PyTree) -> PyTree:
-    """Tables with the same columns get the order of the first, so that they pair as matrices."""
-    orders: dict[frozenset[Any], list[Any]] = {}
-
     def convert(value: Any) -> Any:
         if is_pandas(value) and value.ndim == 2:
             # A column of numbers that was built with pd.NA in it holds objects.
@@ -105,10 +102,11 @@ def _tables(tree: PyTree) -> PyTree:
             columns = {name: value[name] for name in value.dtype.names}
         else:
             return value
-        names = orders.setdefault(frozenset(columns), list(columns))
-        return Table({name: columns[name] for name in names if _is_numeric(columns[name].dtype)})
+        return Table({key: column for key, column in columns.items() if _is_numeric(column.dtype)})
 
-    return jax.tree.map(convert, tree, is_leaf=is_data)
+    tree = jax.tree.map(convert, tree, is_leaf=is_data)
+    mark_rivals(tree)
+    return tree
 
 
 def as_arrays(tree: PyTree, name: str) -> PyTree:
@@ -153,7 +151,7 @@ def refuse_gaps(tree: PyTree, name: str) -> None:
 def refuse_misaligned(**named: PyTree) -> None:
     """Refuse pandas objects that hold the same labels in different orders.
 
-    The columns of two frames in one argument may differ, since `as_arrays` aligns those.
+    The columns of two frames in one argument may differ, as long as they are read by name.
     """
 
     def holds_no_labels(node: Any) -> bool:

@@ -110,7 +110,7 @@ def is_flag(leaf: Any) -> bool:
 
 def with_float_numbers(node: Any, name: str, precision: Precision) -> PyTree:
     """Make arrays of the numbers in containers that the user wrote, but not in model classes."""
-    if is_array(node) and not isinstance(node, np.generic):
+    if is_array(node) and not isinstance(node, np.number):
         return node
     if is_number(node):
         return precision.cast(node)

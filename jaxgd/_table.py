@@ -1,5 +1,6 @@
 """What a traced function sees in place of a DataFrame."""
 
+from collections import Counter
 from collections.abc import Hashable, Iterable
 from types import EllipsisType
 from typing import Any
@@ -16,16 +17,18 @@ class Table:
 
     __array_ufunc__ = None  # so that a NumPy array leaves `array * table` to this class
 
-    def __init__(self, columns: dict[Hashable, Any]) -> None:
-        self._columns = columns
+    def __init__(self, columns: dict[Hashable, Any], has_rival: bool = False) -> None:
+        """A rival is another table with these columns in another order."""
+        self._columns, self._has_rival = columns, has_rival
 
-    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], tuple[Hashable, ...]]:
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], Hashable]:
         items = [(jax.tree_util.DictKey(name), column) for name, column in self._columns.items()]
-        return items, tuple(self._columns)
+        return items, (tuple(self._columns), self._has_rival)
 
     @classmethod
-    def tree_unflatten(cls, names: tuple[Hashable, ...], columns: Iterable[Any]) -> "Table":
-        return cls(dict(zip(names, columns)))
+    def tree_unflatten(cls, outline: Any, columns: Iterable[Any]) -> "Table":
+        names, has_rival = outline
+        return cls(dict(zip(names, columns)), has_rival)
 
     def __getitem__(self, name: Any) -> Any:
         if isinstance(name, list):
@@ -51,6 +54,11 @@ class Table:
         )
 
     def to_numpy(self) -> jax.Array:
+        if self._has_rival:
+            raise ValueError(
+                "two DataFrames have the same columns in different orders, and one is used as a "
+                f"matrix. Say which order you mean, as in frame[{list(self._columns)}]."
+            )
         return jnp.stack(list(self._columns.values()), axis=-1)
 
     __jax_array__ = to_numpy
@@ -66,9 +74,23 @@ for _name in ("add", "sub", "mul", "truediv", "pow", "matmul"):
         setattr(Table, _operator, _as_matrix(_operator))
 
 
+def _is_table(node: Any) -> bool:
+    return isinstance(node, Table)
+
+
+def _tables_in(tree: PyTree) -> list[Table]:
+    return list(filter(_is_table, jax.tree.leaves(tree, _is_table)))
+
+
+def mark_rivals(tree: PyTree) -> None:
+    tables = _tables_in(tree)
+    orders = Counter(map(frozenset, {tuple(table._columns) for table in tables}))
+    for table in tables:
+        table._has_rival = orders[frozenset(table._columns)] > 1
+
+
 def column_names(tree: PyTree) -> tuple[Hashable, ...]:
-    nodes = jax.tree.leaves(tree, lambda node: isinstance(node, Table))
-    return tuple(name for node in nodes if isinstance(node, Table) for name in node._columns)
+    return tuple(name for table in _tables_in(tree) for name in table._columns)
 
 
 def with_column_order(tree: PyTree, names: tuple[Hashable, ...]) -> PyTree:
@@ -80,4 +102,4 @@ def with_column_order(tree: PyTree, names: tuple[Hashable, ...]) -> PyTree:
             return node
         return node[sorted(node._columns, key=lambda name: rank.get(name, len(rank)))]
 
-    return jax.tree.map(arrange, tree, is_leaf=lambda node: isinstance(node, Table))
+    return jax.tree.map(arrange, tree, is_leaf=_is_table)

@@ -125,8 +125,12 @@ def test_a_shared_series_is_not_paired_with_columns_in_another_order(name):
         jaxgd.fit_many(jnp.multiply, y=y, p0=1, **given | {name: x[::-1]})
 
 
-def test_frames_may_hold_their_columns_in_different_orders():
+def test_frames_with_columns_in_different_orders_are_read_only_by_name():
     def misfit(k, one, other):
-        return jnp.sum((k * one.a - other.a) ** 2) + jnp.sum((k * one - other) ** 2)
+        return jnp.sum((k * one.a - other.a) ** 2) + jnp.sum((one - other[["a", "b"]] / k) ** 2)
 
-    assert_allclose(jaxgd.minimize(misfit, 0.0, (FRAME, 2 * FRAME[["b", "a"]])).x, 2)
+    frames = FRAME[["a", "b"]], 2 * FRAME[["b", "a"]]
+    with pytest.raises(ValueError, match="same columns in different orders"):
+        jaxgd.minimize(misfit, 1.0, frames)
+    r = jaxgd.minimize(lambda k, one, other: misfit(k, one[["a", "b"]], other), 1.0, frames)
+    assert_allclose(r.x, 2)

@@ -7,7 +7,7 @@ held one back, it may turn over next, for a large gain.
 
 The long run. An amplitude and an offset run off to infinity as a rate nears 0 from the wrong side.
 Variable projection steps across: the linear parameters leave the trust region, and a rejected step
-is corrected in them alone. It comes late because it also makes two rates meet.
+is corrected in them alone. It is only for models with one rate, since it also makes two meet.
 """
 
 from typing import cast
@@ -63,7 +63,8 @@ def is_retried(stage: Array, gain: Array, outcome: Outcome) -> Array:
 def projected(task: Task, shape: Array, ticks: Array, correcting: Array) -> Array:
     """The shape of the trust region in the long run."""
     linear = task.objective.traits.find_linear().linear
-    if linear.all() or not linear.any() or type(cast(Squares, task.objective).loss) is not Loss:
+    is_plain = type(cast(Squares, task.objective).loss) is Loss
+    if not (is_plain and 0 < linear.sum() == len(linear) - 1):
         return shape
     factors = jnp.where(linear, 1e-4, jnp.where(correcting, 1e3, 1)).astype(shape.dtype)
     return jnp.where(ticks >= _LATE, factors * shape, shape)
