@@ -171,7 +171,7 @@ def build_job(
     _require_enough_points(job)
     settings = job.settings
     if isinstance(settings.method, LevenbergMarquardt) and settings.tol is None:
-        method = LevenbergMarquardt(takes_last_step=not settings.history)
+        method = dataclasses.replace(settings.method, takes_last_step=not settings.history)
         job = dataclasses.replace(job, settings=dataclasses.replace(settings, method=method))
     return job, (start, Model.of(model, start.tree, join_x(raw), read, indices))
 

@@ -220,7 +220,7 @@ def _rank(point: Point, tolerance: float) -> Array:
 
 def _is_blind(task: Task, now: Point, scale: Array, rank: Array, radius: Array) -> Array:
     """Whether this is a plateau: a parameter has lost its own effect, or most never had any."""
-    length, norms, _ = _model(now)
+    norms = _model(now).norms
     free = ~task.box.fixed if task.box else jnp.ones(len(norms), bool)
     dead = free & (norms == 0)
     # A true minimum may have a lower rank too, but the region closes in on that.
@@ -232,7 +232,11 @@ def _is_blind(task: Task, now: Point, scale: Array, rank: Array, radius: Array) 
     blind = jnp.any(dead & (scale > 0)) | has_merged | most_are_dead
     if task.box:  # an amplitude on its bound of 0 rightly switches off the other parameters
         blind &= ~jnp.any(free & task.box.touches(now.x))
-    return blind & (length > _rounding(task, now))
+    return blind & ~is_exact(task, now)
+
+
+def is_exact(task: Task, point: Point) -> Array:
+    return _model(point).length <= _rounding(task, point)
 
 
 def _restrict(

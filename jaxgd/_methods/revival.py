@@ -1,0 +1,112 @@
+"""Levenberg-Marquardt with further attempts, for a sum of components such as decays or peaks.
+
+Such a fit can end with one component lost: its rate has met another's or run off to infinity, or
+its amplitude is on a bound of 0. No small step brings it back. So it is put back at its start,
+with the others left where they are, and a search goes on from there. The run itself stays put
+until that search finds a lower point, and resumes if there is none.
+"""
+
+from typing import Any, NamedTuple, cast
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from .._linalg import SMALL
+from .._objective import Linearisation, Point
+from .._pytree import record, select, static
+from .._stopping import Scales
+from .._task import Task
+from . import lm
+from .base import Outcome, Proposal, Step
+
+_ATTEMPTS = 2
+_TICKS = 40
+
+
+class State(NamedTuple):
+    search: lm.State
+    origin: Point
+    """Where the search stands, which during an attempt is above the run's own point."""
+    paused: tuple[lm.State, Array]
+    """The search that the attempt interrupted, and its next trial."""
+    target: Array
+    """The value that the attempt has to beat, or infinity between attempts."""
+    attempts: Array
+
+
+@record
+class Reviving(lm.LevenbergMarquardt):
+    residuals: int = static(default=1)
+
+    def init(self, task: Task) -> Any:
+        search, x = super().init(task), task.start
+        if len(x) > SMALL or task.objective.traits.find_linear().amplitudes.sum() < 2:
+            return search
+        endless = jnp.full((), jnp.inf, x.dtype)
+        origin = Point(x, endless, x, self.empty_model(x))
+        return State(search, origin, (search, x), endless, jnp.int32(0))
+
+    def accepts(self, task: Task, state: Any, step: Step, scales: Scales) -> Array:
+        if not isinstance(state, State):
+            return super().accepts(task, state, step, scales)
+        step = Step.between(state.origin, step.trial)
+        return super().accepts(task, state.search, step, scales) & (step.trial.value < state.target)
+
+    def propose(self, task: Task, state: Any, outcome: Outcome) -> tuple[Any, Proposal]:
+        if not isinstance(state, State):
+            return super().propose(task, state, outcome)
+        target = jnp.where(outcome.accepted, jnp.inf, state.target)
+        is_trying = target < jnp.inf
+        step, first = Step.between(state.origin, outcome.step.trial), state.search.ticks == 0
+        moved = first | (step.finite & super().accepts(task, state.search, step, outcome.scales))
+        now = select(moved, step.trial, state.origin)
+        scales = outcome.scales._replace(idle=jnp.where(is_trying, 0, outcome.scales.idle))
+        own_outcome = Outcome(step, now, first, moved, scales)
+        search, proposal = super().propose(task, state.search, own_outcome)
+        state = state._replace(search=search, origin=now, target=target)
+
+        is_ending = proposal.stuck | proposal.nearness.close
+        gives_up = is_trying & (is_ending | (search.ticks >= _TICKS) | (first & ~step.finite))
+        begins = lax.cond(
+            is_ending & ~is_trying & (state.attempts < _ATTEMPTS),
+            lambda: _lost(task, now, search.scale).any() & ~lm.is_exact(task, now),
+            lambda: False,
+        )
+
+        def turn() -> tuple[State, Array]:
+            paused, trial = state.paused
+            resumed = state._replace(search=paused, origin=outcome.now, target=target + jnp.inf)
+            fresh, goal = lm.LevenbergMarquardt.init(self, task), self._target(task, now)
+            begun = State(fresh, now, (search, proposal.x), goal, state.attempts + 1)
+            return select(gives_up, (resumed, trial), (begun, _seed(task, state)))
+
+        state, x = lax.cond(gives_up | begins, turn, lambda: (state, proposal.x))
+        may_end = ~(is_trying | begins)
+        return state, Proposal(x, proposal.nearness.provided(may_end), proposal.stuck & may_end)
+
+    def _target(self, task: Task, end: Point) -> Array:
+        """A component on its bound may be truly absent, so it must gain more than noise would."""
+        is_bounded = jnp.any(task.box.touches(end.x) & ~task.box.fixed) if task.box else False
+        return end.value / (1 + jnp.where(is_bounded, 20 / self.residuals, 0) + task.eps**0.5)
+
+
+def _lost(task: Task, point: Point, scale: Array) -> Array:
+    """The nonlinear parameters whose effect has gone, or else the last that repeats another's."""
+    _, norms, factor = cast(Linearisation, point.model)
+    tolerance, index = task.eps**0.4, jnp.arange(len(norms))
+    shaping = (scale > 0) & ~task.objective.traits.find_linear().linear
+    faded = shaping & (norms < tolerance * scale)
+    repeats = shaping & (jnp.abs(jnp.diagonal(factor.r)) < tolerance)
+    if task.box:
+        repeats &= ~task.box.holds(point.x, point.grad)
+    return jnp.where(faded.any(), faded, index == jnp.max(jnp.where(repeats, index, -1)))
+
+
+def _seed(task: Task, state: State) -> Array:
+    """The opening fits the linear parameters: first with the signs of the start, then with any."""
+    x, linear = state.origin.x, task.objective.traits.find_linear().linear
+    small = 1e-3 * jnp.sign(task.start) * jnp.abs(x)
+    # The start itself may be where two rates met.
+    sizes, shapes = select(state.attempts == 0, (small, task.start), (0 * small, task.start / 2))
+    lost = _lost(task, state.origin, state.search.scale)
+    return task.feasible(jnp.where(linear, sizes, jnp.where(lost, shapes, x)))
