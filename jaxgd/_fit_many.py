@@ -113,9 +113,13 @@ def _refuse_misaligned(y: Any, named: dict[str, PyTree]) -> None:
         is_full = name == "sigma" and np.ndim(named[name]) == 2
         return tuple(node for node in nodes if (is_full or isinstance(node, each)) == marked)
 
+    def columns(tree: PyTree) -> tuple[Any, ...]:
+        leaves = jax.tree.leaves(tree, is_data)
+        return tuple(a.iloc[:0].T for a in leaves if is_pandas(a) and a.ndim == 2)
+
     refuse_misaligned(y=y, **{name: parts(name, True) for name in named})
-    if is_pandas(y) and y.ndim == 2:
-        refuse_misaligned(y=y.iloc[:0].T, x=parts("x", False), sigma=parts("sigma", False))
+    across = {name: (columns(parts(name, True)), parts(name, False)) for name in ("x", "sigma")}
+    refuse_misaligned(y=columns(y), **across)
 
 
 def _is_float(name: str, array: Any) -> bool:
