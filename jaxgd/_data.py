@@ -12,6 +12,8 @@ import numpy as np
 from ._pytree import PyTree, is_array, is_traced
 from ._table import Table, mark_rivals
 
+Discrete = tuple[type | None, ...]
+
 
 def widened(arrays: Iterable[Any]) -> list[Any]:
     """Small integers, such as pixels, as ones that a difference or a square does not wrap."""
@@ -116,20 +118,29 @@ def as_arrays(tree: PyTree, name: str) -> PyTree:
     )
 
 
-def holds_integers(tree: PyTree) -> tuple[bool, ...]:
-    """For each array or float in `as_arrays(tree)`, whether it was given as integers."""
+def discrete_types(tree: PyTree) -> Discrete:
+    """`discrete_type` for each array or float in `as_arrays(tree)`."""
     leaves = jax.tree.leaves(_tables(tree), is_leaf=is_data)
-    return tuple(_is_integral(a) for a in leaves if is_data(a) or isinstance(a, float))
+    return tuple(discrete_type(a) for a in leaves if is_data(a) or isinstance(a, float))
 
 
-def _is_integral(value: Any) -> bool:
+def discrete_type(value: Any) -> type | None:
+    """`int` or `bool` if the data were given as such, although a gap turns them into floats."""
     if isinstance(value, list | range):
-        return all(map(_is_integral, value))
-    if is_pandas(value) and value.dtype.kind == "f" and value.isna().any():
-        return bool((value.dropna() % 1 == 0).all())  # a gap makes pandas hold them as floats
+        types = (discrete_type(item) for item in value if not _is_gap(item))
+        first = next(types, None)
+        return first if first and all(other is first for other in types) else None
+    if is_pandas(value) and value.ndim == 2:
+        series = type(value.dtypes)
+        value = series(value.to_numpy().ravel("K"), copy=False).infer_objects()
+    if is_pandas(value) and value.dtype.kind in "fO" and value.isna().any():
+        value = value.dropna().infer_objects()
+        if value.dtype.kind == "f":
+            return int if (value % 1 == 0).all() else None
     if hasattr(value, "dtype"):
-        return getattr(value.dtype, "categories", value).dtype.kind in "iu"
-    return _is_gap(value) or type(value) is int
+        kind = getattr(value.dtype, "categories", value).dtype.kind
+        return {"i": int, "u": int, "b": bool}.get(kind)
+    return type(value) if type(value) in (int, bool) else None
 
 
 def _is_numeric(dtype: Any) -> bool:

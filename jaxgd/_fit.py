@@ -11,10 +11,10 @@ from jax import Array
 
 from . import _precision, _settings
 from ._arguments import explained
-from ._data import refuse_misaligned
+from ._data import Discrete, discrete_types, refuse_misaligned
 from ._fit_result import FitResult
 from ._fitting import Fitting
-from ._indices import call_with_indices, with_fewest_indices
+from ._indices import call_with_indices, with_most_floats
 from ._loop import Solution
 from ._losses import check_loss
 from ._methods.lm import LevenbergMarquardt
@@ -125,27 +125,30 @@ def build_job(
     p0: PyTree,
     options: FitOptions,
     precision: Precision,
+    given: Discrete = (),
 ) -> tuple[Fitting, tuple[Parameters, Model]]:
+    """`given` has the `discrete_types` of x, if it has already lost them."""
     check_loss(options.loss, options.loss_scale, extra=("poisson",))
     data = Observations.read(y, options.sigma, precision, options.loss == "poisson")
-    raw, integers, join_x = read_predictors(x, precision)
+    raw, join_x = read_predictors(x, precision)
+    given = tuple(None if a.dtype == bool else to for a, to in zip(raw, given or discrete_types(x)))
     if is_guess(p0):
-        p0 = _guess(p0, raw, integers, join_x, data, precision)
+        p0 = _guess(p0, raw, given, join_x, data, precision)
     start = Parameters(p0, "p0", precision)
     start.require_finite()
 
-    def trace_model(indices: tuple[bool, ...]) -> Traced:
+    def trace_model(types: Discrete) -> Traced:
         def call(leaves: list[Array], x: list[Array]) -> Array:
             return call_with_indices(
-                lambda x: shaped_like_y(model(start.join(leaves), join_x(x)), data.y), x, indices
+                lambda x: shaped_like_y(model(start.join(leaves), join_x(x)), data.y), x, types
             )
 
         return trace(call, start.leaves, raw)
 
     with explained("model", model), explained_tuple(x):
         shapes = start.join(_shapes(start.leaves)), join_x(_shapes(raw)), shape_of(data.y)
-        reads = model, shapes, integers
-        traced, indices = reuse(lambda: with_fewest_indices(trace_model, integers), *reads)
+        reads = model, shapes, given
+        traced, types = reuse(lambda: with_most_floats(trace_model, given), *reads)
 
     cleaned, gaps, infinities = [], np.False_, np.False_
     read, unfilled = traced.program.read[-len(raw) :], {}
@@ -173,7 +176,7 @@ def build_job(
     if isinstance(settings.method, LevenbergMarquardt) and settings.tol is None:
         method = dataclasses.replace(settings.method, takes_last_step=not settings.history)
         job = dataclasses.replace(job, settings=dataclasses.replace(settings, method=method))
-    return job, (start, Model.of(model, start.tree, join_x(raw), read, indices))
+    return job, (start, Model.of(model, start.tree, join_x(raw), read, types))
 
 
 def _require_enough_points(job: Fitting) -> None:
@@ -198,15 +201,15 @@ def _shapes(arrays: list[Any]) -> list[Any]:
 def _guess(
     guess: Callable[..., PyTree],
     x: list[Any],
-    integers: tuple[bool, ...],
+    given: Discrete,
     join_x: Callable[..., PyTree],
     data: Observations,
     precision: Precision,
 ) -> PyTree:
-    def trace_guess(indices: tuple[bool, ...]) -> Traced:
+    def trace_guess(types: Discrete) -> Traced:
         def call(x: list[Array], data: Observations) -> PyTree:
             y = jnp.where(data.missing(), jnp.nan, data.y)
-            start = guess(join_x([a.astype(int) if i else a for a, i in zip(x, indices)]), y)
+            start = guess(join_x([a.astype(to) if to else a for a, to in zip(x, types)]), y)
             # An integer such as `jnp.argmax(y)` is a start here, not a setting to leave alone.
             start = jax.tree.map(
                 lambda a: precision.cast(a) if is_traced(a) and _is_integer(a) else a, start
@@ -216,8 +219,8 @@ def _guess(
         return trace(call, x, data)
 
     with explained("the guess in p0", guess):
-        reads = guess, join_x(_shapes(x)), jax.tree.map(shape_of, data), integers, precision
-        traced, _ = reuse(lambda: with_fewest_indices(trace_guess, integers), *reads)
+        reads = guess, join_x(_shapes(x)), jax.tree.map(shape_of, data), given, precision
+        traced, _ = reuse(lambda: with_most_floats(trace_guess, given), *reads)
     return restore(run_traced(traced, x, data))
 
 

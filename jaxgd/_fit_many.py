@@ -10,7 +10,15 @@ from jax import Array
 
 from . import _precision, _settings
 from ._batch import ROW, fill, row_shape, run_rows
-from ._data import as_array, is_data, is_pandas, refuse_misaligned
+from ._data import (
+    Discrete,
+    as_array,
+    discrete_type,
+    discrete_types,
+    is_data,
+    is_pandas,
+    refuse_misaligned,
+)
 from ._fit import FitOptions, as_fit_result, build_job
 from ._fit_result import FitResult
 from ._loop import Solution
@@ -72,6 +80,7 @@ def fit_many(
     named |= {"sigma": _read_sigma(sigma, y.shape, batch_dims), "y": each(y)}
     arrays: list[tuple[str, Any]] = []
     shared = {name: _extract(named[name], name, shape, arrays) for name in sorted(named)}
+    given = _discrete_types(x)
 
     def build(precision: Precision) -> tuple[Traced, Any]:
         extras = []
@@ -83,7 +92,7 @@ def fit_many(
             )
             options = FitOptions(own["sigma"], absolute_sigma, loss, own["loss_scale"], solver)
             job, (start, predictor) = build_job(
-                model, own["x"], own["y"], own["p0"], options, precision
+                model, own["x"], own["y"], own["p0"], options, precision, given
             )
             # A flag in the start is not fitted, but may differ between the data sets.
             flags, with_flags = split(start.join([ROW] * len(start.leaves)), is_traced)
@@ -92,7 +101,7 @@ def fit_many(
 
         _precision.refuse_wrapping([a for name, a in arrays if name == "x"], "x")
         shapes = [row_shape(a, batch_dims, precision, _is_float(name, a)) for name, a in arrays]
-        choices = method, prox, max_steps, history, absolute_sigma, loss, precision
+        choices = method, prox, max_steps, history, absolute_sigma, loss, precision, given
         return reuse(lambda: (trace(one, shapes), extras[-1]), model, shared, shapes, *choices)
 
     precision, traced, (with_flags, predictor, *rest) = _precision.prepare(
@@ -109,9 +118,9 @@ def _refuse_misaligned(y: Any, named: dict[str, PyTree]) -> None:
     """What `each` marks runs down the rows of `y`, and a shared `x` or `sigma` across them."""
 
     def parts(name: str, marked: bool) -> tuple[Any, ...]:
-        nodes = jax.tree.leaves(named[name], lambda node: isinstance(node, each) or is_data(node))
+        nodes = jax.tree.leaves(named[name], lambda node: _is_each(node) or is_data(node))
         is_full = name == "sigma" and np.ndim(named[name]) == 2
-        return tuple(node for node in nodes if (is_full or isinstance(node, each)) == marked)
+        return tuple(node for node in nodes if (is_full or _is_each(node)) == marked)
 
     def columns(tree: PyTree) -> tuple[Any, ...]:
         leaves = jax.tree.leaves(tree, is_data)
@@ -120,6 +129,22 @@ def _refuse_misaligned(y: Any, named: dict[str, PyTree]) -> None:
     refuse_misaligned(y=y, **{name: parts(name, True) for name in named})
     across = {name: (columns(parts(name, True)), parts(name, False)) for name in ("x", "sigma")}
     refuse_misaligned(y=columns(y), **across)
+
+
+def _discrete_types(x: PyTree) -> Discrete:
+    """A frame under `each` is one array, where any other is a table of columns."""
+
+    def outline(leaf: Any) -> Any:
+        return np.empty(0, discrete_type(leaf)) if is_data(leaf) else leaf
+
+    def visit(node: Any) -> Any:
+        return jax.tree.map(outline, node.value, is_leaf=is_data) if _is_each(node) else node
+
+    return discrete_types(jax.tree.map(visit, x, is_leaf=lambda a: _is_each(a) or is_data(a)))
+
+
+def _is_each(node: Any) -> bool:
+    return isinstance(node, each)
 
 
 def _is_float(name: str, array: Any) -> bool:
@@ -184,4 +209,4 @@ def _extract(
         )
         return jax.tree.map(move, value, is_leaf=is_data)
 
-    return jax.tree.map(visit, tree, is_leaf=lambda node: isinstance(node, each))
+    return jax.tree.map(visit, tree, is_leaf=_is_each)

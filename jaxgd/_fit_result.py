@@ -16,6 +16,7 @@ from ._data import is_data, is_number
 from ._indices import call_with_indices
 from ._losses import Loss
 from ._objective import Squares, Traits
+from ._observations import clean_predictor
 from ._params import Layout, flat_batch, is_flag, is_parameter, names
 from ._predictors import Model, each, paths, read_predictors
 from ._pytree import PyTree, is_traced, record, split, static
@@ -121,8 +122,8 @@ class FitResult:
         )
         precision = _precision.choose(leaves, x)
         with precision.scope():
-            arrays, _, join_x = read_predictors(x, precision)
-            indices = [path in self.model.indices for path in paths(join_x(arrays))]
+            arrays, join_x = read_predictors(x, precision)
+            types = tuple(map(dict(self.model.discrete).get, paths(join_x(arrays))))
 
             def model(params: PyTree, arrays: list[jax.Array]) -> jax.Array:
                 x = with_column_order(join_x(arrays), self.model.columns)
@@ -133,7 +134,10 @@ class FitResult:
 
                 def curve(vector: jax.Array) -> jax.Array:
                     params = join(layout.unflatten(vector))
-                    return call_with_indices(lambda x: model(params, x), arrays, indices)
+                    y = call_with_indices(lambda x: model(params, x), arrays, types)
+                    for flag in (a for a, to in zip(arrays, types) if to is bool):
+                        y = jnp.where(clean_predictor(flag * 1.0, y.shape)[1], jnp.nan, y)
+                    return y
 
                 vector = layout.flatten(leaves)
                 if not spread:

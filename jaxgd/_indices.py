@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
 
+from ._data import Discrete
 from ._jaxpr import is_inexact
 from ._moves import MOVES
 from ._trace import shape_of
@@ -19,16 +20,13 @@ T = TypeVar("T")
 
 
 def call_with_indices(
-    fun: Callable[[list[Array]], T], leaves: Sequence[Array], indices: Sequence[bool]
+    fun: Callable[[list[Array]], T], leaves: Sequence[Array], types: Discrete
 ) -> T:
-    """`fun(leaves)`, with the marked ones as integers. One that is out of range picks out NaN."""
-    leaves = [
-        jnp.nan_to_num(leaf, nan=2**30).astype(int) if index else leaf
-        for leaf, index in zip(leaves, indices)
-    ]
+    """`fun(leaves)`, as these types. An index that is missing or out of range picks out NaN."""
+    leaves = [jnp.nan_to_num(a, nan=2**30).astype(to) if to else a for a, to in zip(leaves, types)]
     closed, shapes = jax.make_jaxpr(fun, return_shape=True)(leaves)
     indexing = _indexing(closed)
-    labels = {v for v, index in zip(closed.jaxpr.invars, indices) if index}
+    labels = {v for v, to in zip(closed.jaxpr.invars, types) if to is int}
     for eqn in indexing:
         is_cast = eqn.primitive.name == "convert_element_type" and _reads(eqn, closed.jaxpr.invars)
         labels.update(eqn.outvars if is_cast else ())
@@ -105,15 +103,13 @@ def _checked_slice(sizes: Sequence[int], array: Array, *starts: Array) -> Array:
     return jnp.where(fits, lax.dynamic_slice(array, starts, sizes), jnp.nan)
 
 
-def with_fewest_indices(
-    attempt: Callable[[tuple[bool, ...]], T], integers: tuple[bool, ...]
-) -> tuple[T, tuple[bool, ...]]:
-    """Call `attempt`, keeping as integers only the leaves that it fails without."""
-    indices, result = integers, None
-    for i in [i for i, is_integer in enumerate(integers) if is_integer]:
-        fewer = (*indices[:i], False, *indices[i + 1 :])
+def with_most_floats(attempt: Callable[[Discrete], T], given: Discrete) -> tuple[T, Discrete]:
+    """Call `attempt`, keeping as integers or booleans only the leaves that it fails without."""
+    types, result = given, None
+    for i in [i for i, discrete in enumerate(given) if discrete]:
+        fewer = (*types[:i], None, *types[i + 1 :])
         try:
-            result, indices = attempt(fewer), fewer
+            result, types = attempt(fewer), fewer
         except (TypeError, ValueError, IndexError):
             continue
-    return attempt(indices) if result is None else result, indices
+    return attempt(types) if result is None else result, types

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from ._data import as_arrays, holds_integers, is_number
+from ._data import Discrete, as_arrays, is_number
 from ._params import is_flag
 from ._precision import Precision
 from ._pytree import PyTree, is_array, record, split
@@ -15,11 +15,12 @@ from ._table import column_names
 
 
 class Model(NamedTuple):
-    """A model, with the paths of the leaves of `x` that it reads, and that it needs as integers."""
+    """A model, with the paths of the leaves of `x` that it reads."""
 
     fun: Callable[..., Any]
     reads: tuple[Any, ...]
-    indices: tuple[Any, ...]
+    discrete: tuple[tuple[Any, type], ...]
+    """The paths of those that it needs as integers or booleans, and which."""
     columns: tuple[Any, ...]
     """The order of any DataFrame's columns."""
     flag_dims: tuple[int, ...]
@@ -27,12 +28,13 @@ class Model(NamedTuple):
 
     @classmethod
     def of(
-        cls, fun: Any, start: PyTree, x: PyTree, reads: Sequence[bool], indices: Sequence[bool]
+        cls, fun: Any, start: PyTree, x: PyTree, reads: Sequence[bool], types: Discrete
     ) -> "Model":
         found = paths(x)
-        read, indexed = (tuple(itertools.compress(found, mask)) for mask in (reads, indices))
+        read = tuple(itertools.compress(found, reads))
+        discrete = tuple((path, to) for path, to in zip(found, types) if to)
         flag_dims = tuple(a.ndim for a in jax.tree.leaves(start) if is_flag(a))
-        return cls(fun, read, indexed, column_names(x), flag_dims)
+        return cls(fun, read, discrete, column_names(x), flag_dims)
 
 
 def paths(x: PyTree) -> list[Any]:
@@ -53,14 +55,10 @@ class each:
     value: PyTree
 
 
-def read_predictors(
-    x: PyTree, precision: Precision
-) -> tuple[list[Any], tuple[bool, ...], Callable[..., PyTree]]:
-    """The arrays in x as floats, which of them held integers, and a way to put them back."""
-    integers = holds_integers(x)
+def read_predictors(x: PyTree, precision: Precision) -> tuple[list[Any], Callable[..., PyTree]]:
+    """The arrays in x as floats or booleans, and a way to put them back."""
     leaves, join = split(as_arrays(x, "x"), lambda leaf: is_array(leaf) or isinstance(leaf, float))
-    floats = [a if is_array(a) and a.dtype == bool else precision.cast(a) for a in leaves]
-    return floats, integers, join
+    return [a if is_array(a) and a.dtype == bool else precision.cast(a) for a in leaves], join
 
 
 @contextlib.contextmanager

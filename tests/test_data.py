@@ -134,3 +134,29 @@ def test_frames_with_columns_in_different_orders_are_read_only_by_name():
         jaxgd.minimize(misfit, 1.0, frames)
     r = jaxgd.minimize(lambda k, one, other: misfit(k, one[["a", "b"]], other), 1.0, frames)
     assert_allclose(r.x, 2)
+
+
+@pytest.mark.parametrize(
+    ("model", "dtype"),
+    [
+        (lambda p, x: p[x[0]] * x[1], "Int64"),
+        (lambda p, x: (p[0] * ~x[0] + p[1] * x[0]) * x[1], "boolean"),
+    ],
+)
+def test_labels_and_flags_with_a_gap(model, dtype):
+    t, labels = np.arange(6.0), pd.Series([0, 1, None, 1, 0, 1]).astype(dtype)
+    y = np.where(t == 2, 99, np.tile([2, 3], 3) * t)
+    masked = np.ma.array(labels.fillna(labels[0]).tolist(), mask=t == 2)
+    for held in labels, labels.astype(object), labels.tolist(), masked:
+        f = jaxgd.fit(model, (held, t), y, [1, 1])
+        assert_allclose(f.predict((held, t)), np.where(t == 2, np.nan, y))
+    for rows in pd.DataFrame([labels] * 2), [labels.tolist()] * 2, np.ma.stack([masked] * 2):
+        f = jaxgd.fit_many(model, (jaxgd.each(rows), t), [y, 2 * y], [1, 1])
+        assert_allclose(f.params, [[2, 3], [4, 6]])
+
+
+def test_frames_of_predictors_with_their_points_in_different_orders():
+    frame = pd.DataFrame(np.arange(6.0).reshape(2, 3), columns=["a", "b", "c"])
+    x = jaxgd.each(frame), jaxgd.each(frame.iloc[:, ::-1])
+    with pytest.raises(ValueError, match="x: two pandas objects"):
+        jaxgd.fit_many(lambda p, x: p * x[0] * x[1], x, np.ones((2, 3)), 1.0)
