@@ -200,8 +200,10 @@ def _update(
     learned = usable & jnp.where(convex, (outcome.accepted | probed) & jnp.isfinite(fit), steepens)
 
     # BFGS is slow to enlarge an H that is too small, and quick to shrink one that is too large.
-    # But at about twice the H that fits, the full step in each new direction is rejected.
-    scale = jnp.where(state.scaled, jnp.where(probed, 1, jnp.clip(fit, 1, 10)), 1.1 * fit)
+    # But at about twice the H that fits, the full step in each new direction is rejected, which
+    # is dear where there are many.
+    margin = 1.1 if len(whitened) > TINY else 2**0.5
+    scale = jnp.where(state.scaled, jnp.where(probed, 1, jnp.clip(fit, 1, 10)), margin * fit)
     per_way = lax.rsqrt(dot(state.way, state.way))
     per_bend = lax.rsqrt(jnp.where(convex, step.curvature, -step.end_slope))
     update = per_way * per_bend, scale * per_bend**2
