@@ -52,3 +52,22 @@ def test_a_weak_peak_comes_back_from_its_bound_and_an_absent_one_stays():
     f = jaxgd.fit_many(peaks, T, curves(peaks, truth), start, bounds=bounds)
     assert f.success.all()
     assert (f.params[:, 3] == 0).mean() > 0.5
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize(
+    ("model", "truth", "start", "linear"),
+    [
+        (decays, [1.5, 0.2, 0.8, 2.5], [1, 1, 1, 1], [0, 2]),
+        (peaks, [1.5, 3.8, 0.7, 0.6, 6.3, 0.6, 0.2], [1, 4, 1, 1, 6, 1, 1], [0, 3, 6]),
+    ],
+)
+def test_data_far_below_the_start_or_all_zero(model, truth, start, linear, dtype):
+    sizes = np.append(np.logspace(-10, 0, 41), 0)
+    y = (sizes[:, None] * curves(model, np.array([truth]))).astype(dtype)
+    f = jaxgd.fit_many(model, T.astype(dtype), y, np.array(start, dtype))
+    assert f.success.all()
+    params = np.array(f.params)
+    assert np.abs(curves(model, params[-1:])).max() < 1e-15
+    params[:-1, linear] /= sizes[:-1, None]
+    assert_allclose(np.sort(params[:-1]) / np.sort(truth), 1, rtol=1e-3)

@@ -4,6 +4,9 @@ Such a fit can end with one component lost: its rate has met another's or run of
 its amplitude is on a bound of 0. No small step brings it back. So it is put back at its start,
 with the others left where they are, and a search goes on from there. The run itself stays put
 until that search finds a lower point, and resumes if there is none.
+
+A start whose curve dwarfs the data loses components at once, since narrowing or moving one is a
+way to shrink it. There the attempt comes first, with all the linear parameters scaled down alike.
 """
 
 from typing import Any, NamedTuple, cast
@@ -11,7 +14,7 @@ from typing import Any, NamedTuple, cast
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._linalg import SMALL
+from .._linalg import SMALL, dot
 from .._objective import Linearisation, Point
 from .._pytree import record, select, static
 from .._stopping import Scales
@@ -19,7 +22,8 @@ from .._task import Task
 from . import lm
 from .base import Outcome, Proposal, Step
 
-_ATTEMPTS = 2
+_SCALINGS = 4
+_REVIVALS = 2
 _TICKS = 40
 
 
@@ -31,7 +35,8 @@ class State(NamedTuple):
     """The search that the attempt interrupted, and its next trial."""
     target: Array
     """The value that the attempt has to beat, or infinity between attempts."""
-    attempts: Array
+    scalings: Array
+    revivals: Array
 
 
 @record
@@ -44,22 +49,22 @@ class Reviving(lm.LevenbergMarquardt):
             return search
         endless = jnp.full((), jnp.inf, x.dtype)
         origin = Point(x, endless, x, self.empty_model(x))
-        return State(search, origin, (search, x), endless, jnp.int32(0))
+        return State(search, origin, (search, x), endless, jnp.int32(0), jnp.int32(0))
 
     def accepts(self, task: Task, state: Any, step: Step, scales: Scales) -> Array:
         if not isinstance(state, State):
             return super().accepts(task, state, step, scales)
-        step = Step.between(state.origin, step.trial)
-        return super().accepts(task, state.search, step, scales) & (step.trial.value < state.target)
+        return self._own_step(task, state, step.trial, scales)[1] & (
+            step.trial.value < state.target
+        )
 
     def propose(self, task: Task, state: Any, outcome: Outcome) -> tuple[Any, Proposal]:
         if not isinstance(state, State):
             return super().propose(task, state, outcome)
         target = jnp.where(outcome.accepted, jnp.inf, state.target)
         is_trying = target < jnp.inf
-        step, first = Step.between(state.origin, outcome.step.trial), state.search.ticks == 0
-        moved = first | (step.finite & super().accepts(task, state.search, step, outcome.scales))
-        now = select(moved, step.trial, state.origin)
+        step, moved = self._own_step(task, state, outcome.step.trial, outcome.scales)
+        now, first = select(moved, step.trial, state.origin), state.search.ticks == 0
         scales = outcome.scales._replace(idle=jnp.where(is_trying, 0, outcome.scales.idle))
         own_outcome = Outcome(step, now, first, moved, scales)
         search, proposal = super().propose(task, state.search, own_outcome)
@@ -67,22 +72,34 @@ class Reviving(lm.LevenbergMarquardt):
 
         is_ending = proposal.stuck | proposal.nearness.close
         gives_up = is_trying & (is_ending | (search.ticks >= _TICKS) | (first & ~step.finite))
-        begins = lax.cond(
-            is_ending & ~is_trying & (state.attempts < _ATTEMPTS),
-            lambda: _lost(task, now, search.scale).any() & ~lm.is_exact(task, now),
-            lambda: False,
+        may_begin = jnp.where(
+            first & ~is_ending, state.scalings < _SCALINGS, is_ending & (state.revivals < _REVIVALS)
+        )
+        begins, seed = lax.cond(
+            may_begin & ~is_trying,
+            lambda: select(is_ending, _revived(task, state), _scaled_down(task, now)),
+            lambda: (False, now.x),
         )
 
         def turn() -> tuple[State, Array]:
             paused, trial = state.paused
             resumed = state._replace(search=paused, origin=outcome.now, target=target + jnp.inf)
             fresh, goal = lm.LevenbergMarquardt.init(self, task), self._target(task, now)
-            begun = State(fresh, now, (search, proposal.x), goal, state.attempts + 1)
-            return select(gives_up, (resumed, trial), (begun, _seed(task, state)))
+            counts = state.scalings + ~is_ending, state.revivals + is_ending
+            begun = State(fresh, now, (search, proposal.x), goal, *counts)
+            return select(gives_up, (resumed, trial), (begun, task.feasible(seed)))
 
         state, x = lax.cond(gives_up | begins, turn, lambda: (state, proposal.x))
         may_end = ~(is_trying | begins)
         return state, Proposal(x, proposal.nearness.provided(may_end), proposal.stuck & may_end)
+
+    def _own_step(
+        self, task: Task, state: State, trial: Point, scales: Scales
+    ) -> tuple[Step, Array]:
+        """The step from where the search stands, and whether the search takes it."""
+        step = Step.between(state.origin, trial)
+        is_good = step.finite & super().accepts(task, state.search, step, scales)
+        return step, is_good | (state.search.ticks == 0)
 
     def _target(self, task: Task, end: Point) -> Array:
         """A component on its bound may be truly absent, so it must gain more than noise would."""
@@ -102,11 +119,30 @@ def _lost(task: Task, point: Point, scale: Array) -> Array:
     return jnp.where(faded.any(), faded, index == jnp.max(jnp.where(repeats, index, -1)))
 
 
-def _seed(task: Task, state: State) -> Array:
-    """The opening fits the linear parameters: first with the signs of the start, then with any."""
+def _revived(task: Task, state: State) -> tuple[Array, Array]:
+    """Whether a component is lost, and a point with it back.
+
+    The opening will fit the linear parameters: first with the signs of the start, then with any.
+    """
     x, linear = state.origin.x, task.objective.traits.find_linear().linear
     small = 1e-3 * jnp.sign(task.start) * jnp.abs(x)
     # The start itself may be where two rates met.
-    sizes, shapes = select(state.attempts == 0, (small, task.start), (0 * small, task.start / 2))
+    sizes, shapes = select(state.revivals == 0, (small, task.start), (0 * small, task.start / 2))
     lost = _lost(task, state.origin, state.search.scale)
-    return task.feasible(jnp.where(linear, sizes, jnp.where(lost, shapes, x)))
+    seed = jnp.where(linear, sizes, jnp.where(lost, shapes, x))
+    # Where the data are all 0, every component is meant to vanish.
+    length = cast(Linearisation, state.origin.model).length
+    is_zero = length <= task.eps**2 * state.search.first_length
+    return lost.any() & ~is_zero & ~lm.is_exact(task, state.origin), seed
+
+
+def _scaled_down(task: Task, point: Point) -> tuple[Array, Array]:
+    """Whether the curve dwarfs the data, and a point where their lengths are equal."""
+    length, norms, factor = cast(Linearisation, point.model)
+    linear = task.objective.traits.find_linear().linear
+    # The data are the curve less the residuals. Rounding may hide them, and then this is repeated.
+    curve = dot(factor.r, linear * point.x * norms / length)
+    squared = 1 + (1 - 2 * dot(curve, factor.qtr / length)) / dot(curve, curve)
+    # Under a robust or Poisson loss this is rough, and can be below 0.
+    ratio = jnp.sqrt(jnp.maximum(jnp.abs(squared), 100 * task.eps))
+    return ratio < 0.2, jnp.where(linear, ratio * point.x, point.x)
