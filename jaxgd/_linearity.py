@@ -21,6 +21,8 @@ class Linearity(NamedTuple):
     """A mask of entries in which the function is linear all at once."""
     amplitudes: np.ndarray
     """Those of them that multiply a function of other entries."""
+    sets_size: bool
+    """Whether an amplitude multiplies each other entry's term, unlike b's in a·f + exp(b)."""
 
 
 def find_linear(fun: Traced, layout: Layout) -> Linearity:
@@ -76,7 +78,9 @@ def _choose(products: list[tuple[int, int]], n: int) -> Linearity:
         if not any(a & more and b & more for a, b in products):
             chosen, linear[i] = more, True
             amplitudes[i] = any((a | b) >> i & 1 for a, b in products)
-    return Linearity(linear, amplitudes)
+    terms = (a | b for a, b in products if (a | b) & chosen)
+    scaled = functools.reduce(operator.or_, terms, chosen)
+    return Linearity(linear, amplitudes, scaled.bit_count() == n)
 
 
 def _bits(value: Any) -> np.ndarray:

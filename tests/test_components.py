@@ -71,3 +71,22 @@ def test_data_far_below_the_start_or_all_zero(model, truth, start, linear, dtype
     assert np.abs(curves(model, params[-1:])).max() < 1e-15
     params[:-1, linear] /= sizes[:-1, None]
     assert_allclose(np.sort(params[:-1]) / np.sort(truth), 1, rtol=1e-3)
+
+
+@pytest.mark.parametrize("index", [0, 3, 6])
+def test_one_term_far_above_the_data_does_not_cost_the_others_their_start(index):
+    rng, truth = np.random.default_rng(0), np.array([2, 3, 0.6, 1, 7, 0.8, 0.3])
+    starts = truth * np.exp(0.05 * rng.normal(size=(50, 7)))
+    starts[:, index] *= 3000
+    f = jaxgd.fit_many(peaks, T, curves(peaks, np.tile(truth, (50, 1))), jaxgd.each(starts))
+    assert_allclose(f.params / truth, 1, rtol=1e-6)
+    assert f.nfev.max() < 20
+
+
+def test_amplitudes_keep_their_sign_where_a_term_without_one_starts_too_low():
+    def model(p, t):
+        return decays(p, t) + jnp.exp(p[4])
+
+    (y,) = curves(model, np.array([[-9, 2, -3, 0.3, 2.2]]))
+    f = jaxgd.fit(model, T, y, [-9, 2, -3, 0.2, 1])
+    assert_allclose(f.params, [-9, 2, -3, 0.3, 2.2], rtol=1e-6)

@@ -3,7 +3,7 @@
 The opening. From a start that misses the data by more than its size, the step in a rate or a width
 is wrong by the same factor as the amplitude, and leads astray. So at first only the linear
 parameters move, and no amplitude shrinks, or a misplaced peak would vanish or become a dip. If that
-held one back, it may turn over next, for a large gain.
+held one back, it may turn over next, for a large gain, unless a term held still may be at fault.
 
 The long run. An amplitude and an offset run off to infinity as a rate nears 0 from the wrong side.
 Variable projection steps across: the linear parameters leave the trust region, and a rejected step
@@ -30,7 +30,7 @@ def opening(
     task: Task, outcome: Outcome, last: Array, retries: Array, scale: Array
 ) -> tuple[Array, Array, Box | None]:
     """The next step's stage, the shape of its trust region, and its bounds."""
-    linear, amplitudes = task.objective.traits.find_linear()
+    linear, amplitudes, sets_size = task.objective.traits.find_linear()
     if linear.all() or not linear.any():
         return last, scale, task.box
     x, model = outcome.now.x, cast(Linearisation, outcome.now.model)
@@ -38,7 +38,7 @@ def opening(
     box = task.box or Box(jnp.full_like(x, -jnp.inf), jnp.full_like(x, jnp.inf))
 
     def plan() -> tuple[Array, Array, Box]:
-        was_held = jnp.any(amplitudes & (x != 0) & (outcome.step.delta == 0))
+        was_held = sets_size & jnp.any(amplitudes & (x != 0) & (outcome.step.delta == 0))
         turns = ~grows & was_held & (model.length > 2 * length(amplitudes * x * model.norms))
         still, kept = (grows | turns) & ~linear, grows & amplitudes
         lower = jnp.where(still | (kept & (x > 0)), x, box.lower)

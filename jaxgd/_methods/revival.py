@@ -6,7 +6,7 @@ with the others left where they are, and a search goes on from there. The run it
 until that search finds a lower point, and resumes if there is none.
 
 A start whose curve dwarfs the data loses components at once, since narrowing or moving one is a
-way to shrink it. There the attempt comes first, with all the linear parameters scaled down alike.
+way to shrink it. There the attempt comes first, with the large terms scaled down.
 """
 
 from typing import Any, NamedTuple, cast
@@ -137,12 +137,17 @@ def _revived(task: Task, state: State) -> tuple[Array, Array]:
 
 
 def _scaled_down(task: Task, point: Point) -> tuple[Array, Array]:
-    """Whether the curve dwarfs the data, and a point where their lengths are equal."""
+    """Whether components dwarf the data, and a point where they are of its size."""
     length, norms, factor = cast(Linearisation, point.model)
-    linear = task.objective.traits.find_linear().linear
+    linear, amplitudes, _ = task.objective.traits.find_linear()
     # The data are the curve less the residuals. Rounding may hide them, and then this is repeated.
-    curve = dot(factor.r, linear * point.x * norms / length)
+    terms = linear * point.x * norms / length
+    curve = dot(factor.r, terms)
     squared = 1 + (1 - 2 * dot(curve, factor.qtr / length)) / dot(curve, curve)
     # Under a robust or Poisson loss this is rough, and can be below 0.
     ratio = jnp.sqrt(jnp.maximum(jnp.abs(squared), 100 * task.eps))
-    return ratio < 0.2, jnp.where(linear, ratio * point.x, point.x)
+    excess = jnp.abs(terms) / (ratio * jnp.sqrt(dot(curve, curve)))
+    # A term that is already within its share of the data may have started right.
+    factors = jnp.clip(1 / (int(linear.sum()) * excess), ratio, 1)
+    is_dwarfed = (ratio < 0.2) & jnp.any(amplitudes & (excess > 2))
+    return is_dwarfed, jnp.where(linear, factors * point.x, point.x)
