@@ -3,7 +3,7 @@
 import functools
 import operator
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -66,6 +66,11 @@ class Point(NamedTuple):
     value: Array
     grad: Array
     model: Linearisation | None = None
+
+    @property
+    def linearised(self) -> Linearisation:
+        """The `model` of a point that is known to have one."""
+        return cast(Linearisation, self.model)
 
 
 class Objective:

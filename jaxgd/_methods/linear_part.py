@@ -18,7 +18,7 @@ from jax import Array, lax
 from .._bounds import Box
 from .._linalg import length
 from .._losses import Loss
-from .._objective import Linearisation, Squares
+from .._objective import Squares
 from .._task import Task
 from .base import Outcome
 
@@ -33,7 +33,7 @@ def opening(
     linear, amplitudes, sets_size = task.objective.traits.find_linear()
     if linear.all() or not linear.any():
         return last, scale, task.box
-    x, model = outcome.now.x, cast(Linearisation, outcome.now.model)
+    x, model = outcome.now.x, outcome.now.linearised
     grows = retries | (outcome.first & (model.length > length(linear * x * model.norms)))
     box = task.box or Box(jnp.full_like(x, -jnp.inf), jnp.full_like(x, jnp.inf))
 

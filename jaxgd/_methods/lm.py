@@ -74,14 +74,14 @@ class LevenbergMarquardt(Method):
         return linear_part.allows(state.stage, state.predicted, ratio, is_foreseen)
 
     def is_idle(self, task: Task, step: Step, scales: Scales) -> Array:
-        return jnp.abs(_model(step.trial).length - _model(step.before).length) <= _rounding(
+        return jnp.abs(step.trial.linearised.length - step.before.linearised.length) <= _rounding(
             task, step.before
         )
 
     def conclude(self, task: Task, end: Point) -> Point:
         if not self.takes_last_step:
             return end
-        length, norms, factor = _model(end)
+        length, norms, factor = end.linearised
         step, share = -dot(factor.inverse, factor.qtr), _size(factor.qtr * reciprocal(length))
         is_safe = _is_within(_LAST_STEP * _digits(task), end, step) & (share < 0.01)
         x = task.feasible(end.x + jnp.where(is_safe, step * reciprocal(norms), 0))
@@ -89,7 +89,7 @@ class LevenbergMarquardt(Method):
 
     def propose(self, task: Task, state: State, outcome: Outcome) -> tuple[State, Proposal]:
         now, step = outcome.now, outcome.step
-        length, norms, _ = _model(now)
+        length, norms, _ = now.linearised
         scale = jnp.maximum(state.scale, norms)
         first_length = jnp.where(outcome.first, length, state.first_length)
         ratio = jnp.where(outcome.accepted, _agreement(task, state, step), jnp.nan)
@@ -113,7 +113,7 @@ class LevenbergMarquardt(Method):
         )
 
         # The part of the residual's length that a Gauss-Newton step would remove.
-        share = _size(_model(now).factor.qtr * reciprocal(length))
+        share = _size(now.linearised.factor.qtr * reciprocal(length))
         # The error after one more step is that step times the rate of convergence.
         slack = jnp.clip(state.share / share, 1, _LAST_STEP) if self.takes_last_step else 1
         rank = lax.cond(state.ticks & 7 == 0, lambda: _rank(now, task.eps**0.5), lambda: state.rank)
@@ -137,7 +137,7 @@ def _room(state: State, outcome: Outcome) -> Array:
     On its bound a width or a time constant has no effect, so a bold step stops short. A parameter
     whose effect stays the same, such as a background, need not.
     """
-    before, after = _model(outcome.step.before).norms, _model(outcome.step.trial).norms
+    before, after = outcome.step.before.linearised.norms, outcome.step.trial.linearised.norms
     is_bold = outcome.first | ((state.ticks < EARLY) & (state.predicted > 0.1))
     is_steady = jnp.abs(after - before) < before / 100
     return jnp.where(is_bold & ~is_steady, 0.75, 1).astype(before.dtype)
@@ -147,7 +147,7 @@ def _step(
     task: Task, origin: Point, scale: Array, radius: Array, box: Box | None, room: Array | float
 ) -> tuple[Array, Array, Array]:
     """The best point in the trust region, its predicted gain and its distance."""
-    length, norms, factor = _model(origin)
+    length, norms, factor = origin.linearised
     # Here lengths are in units of the residual's.
     inverse_norms, per_length = reciprocal(norms), reciprocal(length)
     qtr, stretch = factor.qtr * per_length, scale * inverse_norms
@@ -159,23 +159,19 @@ def _step(
     return x, -dot(change, 2 * qtr + change), jnp.minimum(_size(stretch * move) * length, radius)
 
 
-def _model(point: Point) -> Linearisation:
-    return cast(Linearisation, point.model)
-
-
 def _size(vector: Array) -> Array:
     return jnp.sqrt(jnp.sum(jnp.square(vector)))
 
 
 def _rounding(task: Task, point: Point) -> Array:
     """The length of the rounding error in the residuals, from the sizes of the model's terms."""
-    length, norms, _ = _model(point)
+    length, norms, _ = point.linearised
     return task.eps * (4 * length + jnp.sum(jnp.abs(point.x) * norms))
 
 
 def _agreement(task: Task, state: State, step: Step) -> Array:
-    length = _model(step.before).length
-    actual = 1 - jnp.square(_model(step.trial).length / length)
+    length = step.before.linearised.length
+    actual = 1 - jnp.square(step.trial.linearised.length / length)
     noise = 2 * _rounding(task, step.before) / length
     # Where rounding hides the gain, the slopes still show a step that overshoots.
     by_slopes = -(step.slope + step.end_slope) / (2 * step.before.value)
@@ -191,14 +187,14 @@ def _digits(task: Task) -> float:
 
 def _is_within(tolerance: Array | float, point: Point, move: Array) -> Array:
     """Whether a move is small beside each parameter or, near 0, beside its error bar."""
-    length, norms, _ = _model(point)
+    length, norms, _ = point.linearised
     return jnp.all(jnp.abs(move) <= tolerance * jnp.maximum(jnp.abs(point.x) * norms, length))
 
 
 def _nearness(
     task: Task, now: Point, share: Array, slack: Array | float, first_length: Array
 ) -> Nearness:
-    length, _, factor = _model(now)
+    length, _, factor = now.linearised
     eps, rounding, digits = task.eps, _rounding(task, now), slack * _digits(task)
     settled = (
         (
@@ -214,13 +210,13 @@ def _nearness(
 
 
 def _rank(point: Point, tolerance: float) -> Array:
-    r = _model(point).factor.r
+    r = point.linearised.factor.r
     return jnp.sum(jnp.eye(len(r), dtype=bool) & (jnp.abs(r) > tolerance), dtype=r.dtype)
 
 
 def _is_blind(task: Task, now: Point, scale: Array, rank: Array, radius: Array) -> Array:
     """Whether this is a plateau: a parameter has lost its own effect, or most never had any."""
-    norms = _model(now).norms
+    norms = now.linearised.norms
     free = ~task.box.fixed if task.box else jnp.ones(len(norms), bool)
     dead = free & (norms == 0)
     # A true minimum may have a lower rank too, but the region closes in on that.
@@ -236,7 +232,7 @@ def _is_blind(task: Task, now: Point, scale: Array, rank: Array, radius: Array) 
 
 
 def is_exact(task: Task, point: Point) -> Array:
-    return _model(point).length <= _rounding(task, point)
+    return point.linearised.length <= _rounding(task, point)
 
 
 def _restrict(

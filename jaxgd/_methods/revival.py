@@ -9,13 +9,13 @@ A start whose curve dwarfs the data loses components at once, since narrowing or
 way to shrink it. There the attempt comes first, with the large terms scaled down.
 """
 
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from .._linalg import SMALL, dot
-from .._objective import Linearisation, Point
+from .._objective import Point
 from .._pytree import record, select, static
 from .._stopping import Scales
 from .._task import Task
@@ -54,9 +54,8 @@ class Reviving(lm.LevenbergMarquardt):
     def accepts(self, task: Task, state: Any, step: Step, scales: Scales) -> Array:
         if not isinstance(state, State):
             return super().accepts(task, state, step, scales)
-        return self._own_step(task, state, step.trial, scales)[1] & (
-            step.trial.value < state.target
-        )
+        _, moved = self._own_step(task, state, step.trial, scales)
+        return moved & (step.trial.value < state.target)
 
     def propose(self, task: Task, state: Any, outcome: Outcome) -> tuple[Any, Proposal]:
         if not isinstance(state, State):
@@ -109,7 +108,7 @@ class Reviving(lm.LevenbergMarquardt):
 
 def _lost(task: Task, point: Point, scale: Array) -> Array:
     """The nonlinear parameters whose effect has gone, or else the last that repeats another's."""
-    _, norms, factor = cast(Linearisation, point.model)
+    _, norms, factor = point.linearised
     tolerance, index = task.eps**0.4, jnp.arange(len(norms))
     shaping = (scale > 0) & ~task.objective.traits.find_linear().linear
     faded = shaping & (norms < tolerance * scale)
@@ -131,14 +130,14 @@ def _revived(task: Task, state: State) -> tuple[Array, Array]:
     lost = _lost(task, state.origin, state.search.scale)
     seed = jnp.where(linear, sizes, jnp.where(lost, shapes, x))
     # Where the data are all 0, every component is meant to vanish.
-    length = cast(Linearisation, state.origin.model).length
+    length = state.origin.linearised.length
     is_zero = length <= task.eps**2 * state.search.first_length
     return lost.any() & ~is_zero & ~lm.is_exact(task, state.origin), seed
 
 
 def _scaled_down(task: Task, point: Point) -> tuple[Array, Array]:
     """Whether components dwarf the data, and a point where they are of its size."""
-    length, norms, factor = cast(Linearisation, point.model)
+    length, norms, factor = point.linearised
     linear, amplitudes, _ = task.objective.traits.find_linear()
     # The data are the curve less the residuals. Rounding may hide them, and then this is repeated.
     terms = linear * point.x * norms / length
