@@ -173,6 +173,10 @@ class Problem:
     gaps: float = 0.0
     loss: str = "linear"
 
+    @property
+    def options(self):
+        return {"loss": self.loss, "bounds": self.lower and (np.array(self.lower), None)}
+
     def data(self, count):
         rng = np.random.default_rng(0)
         truth = self.start + rng.uniform(-1, 1, (count, len(self.start))) * self.spread

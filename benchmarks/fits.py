@@ -54,20 +54,25 @@ def jax_peers(residual, start):
             yield f"{name} {form}", mapped
 
 
-def compare(name, dtype):
-    problem = PROBLEMS[name]
-    x, y = problem.x.astype(dtype), problem.data(problem.count).astype(dtype)
-    start, lower = np.array(problem.start, dtype), problem.lower
-    options = {"loss": problem.loss, "bounds": lower and (np.array(lower), None)}
-    exact = jaxgd.fit_many(
-        problem.model, x, y, start, tol=0, max_steps=15, dtype="float64", **options
-    )
-    usual = jaxgd.fit_many(problem.model, x, y, start, dtype="float64", **options)
+def checker(problem, x, y, start, dtype):
+    """The share of right fits, among the first `len(y)`."""
+    options = {**problem.options, "dtype": "float64"}
+    exact = jaxgd.fit_many(problem.model, x, y, start, tol=0, max_steps=15, **options)
+    usual = jaxgd.fit_many(problem.model, x, y, start, **options)
     slack = SLACK[dtype] * np.nanmedian(usual.stderr, axis=0)
 
     def check(params):
-        return np.mean(np.all(np.abs(params - exact.params[: len(params)]) <= slack, axis=1))
+        errors = np.asarray(params)[: len(y)] - exact.params[: len(params)]
+        return np.mean(np.all(np.abs(errors) <= slack, axis=1))
 
+    return check
+
+
+def compare(name, dtype):
+    problem = PROBLEMS[name]
+    x, y = problem.x.astype(dtype), problem.data(problem.count).astype(dtype)
+    start, lower, options = np.array(problem.start, dtype), problem.lower, problem.options
+    check = checker(problem, x, y, start, dtype)
     jax.clear_caches()  # so that the first call below is a cold one
     ours = measure(
         "jaxgd",

@@ -19,17 +19,19 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.core import Jaxpr, Var
 
-from . import _jaxpr, _kernel
+from . import _device, _jaxpr, _kernel
 from ._data import as_array
 from ._progress import bar
-from ._solve import solve_p
+from ._solve import largest_array, solve_p
 from ._trace import Program, Traced
 
 CHUNK_SECONDS = 0.1
 _SMALLEST_CHUNK_SECONDS = 0.005
 _BRIEF_SECONDS = 0.001
-_CHUNK_BYTES = {"cpu": 2**21}
-_ACCELERATOR_CHUNK_BYTES = 2**28
+_CHUNK_BYTES = 2**21
+# On an accelerator: the size of a chunk's largest array, and the threads that keep it fed.
+_TILE_BYTES = 2**27
+_FEEDERS = 4
 # Beyond this much work outside its solves, a row is worth a loop step of its own.
 _MAPPED_WORK = 20_000
 
@@ -38,13 +40,17 @@ _POOL = futures.ThreadPoolExecutor(2**16, "jaxgd")
 
 
 class _Plan:
-    def __init__(self, program: Program, constants: int) -> None:
-        jaxpr, platform = program.jaxpr, jax.default_backend()
-        self.mapped = platform != "cpu" or _jaxpr.work(jaxpr, ignore=solve_p) < _MAPPED_WORK
+    def __init__(self, program: Program, constants: int, on_cpu: bool) -> None:
+        jaxpr = program.jaxpr
+        self.mapped = not on_cpu or _jaxpr.work(jaxpr, ignore=solve_p) < _MAPPED_WORK
         rows = [*jaxpr.invars[constants:], *jaxpr.outvars]
-        row_bytes = sum(_jaxpr.size(v) * v.aval.dtype.itemsize for v in rows)
-        budget = _CHUNK_BYTES.get(platform, _ACCELERATOR_CHUNK_BYTES)
-        self.capacity = max(budget // max(row_bytes, 256), 1)
+        row_bytes = max(sum(map(_jaxpr.bytes_of, rows)), 256)
+        if on_cpu:
+            self.capacity = max(_CHUNK_BYTES // row_bytes, 1)
+        else:
+            varies = [i >= constants for i in range(len(jaxpr.invars))]
+            held = [row_bytes, *map(largest_array, _jaxpr.downstream(jaxpr, varies))]
+            self.capacity = max(_TILE_BYTES // max(held), 1)
         self.rows_per_second = 0.0
 
 
@@ -55,11 +61,14 @@ def map_rows(
     fun: Traced, arrays: Sequence[Any], batch_dims: int, progress: bool | None
 ) -> list[np.ndarray]:
     """The flat outputs of `fun` for each index into the first `batch_dims` axes of the arrays."""
-    shape, plan = arrays[0].shape[:batch_dims], _plan(fun.program, len(fun.constants))
+    shape, on_cpu = arrays[0].shape[:batch_dims], _device.is_cpu()
+    with jax.core.eval_context():
+        plan = _plan(fun.program, len(fun.constants), on_cpu)
     total, x64, cursor = math.prod(shape), jax.enable_x64.value, 0
     inputs = [v.aval for v in fun.program.jaxpr.invars[len(fun.constants) :]]
     outputs = [_aligned(np.empty, (total, *s.shape), s.dtype) for s in jax.tree.leaves(fun.outputs)]
-    devices = [None] * _cores() if jax.default_backend() == "cpu" else jax.local_devices()
+    default = jax.default_device.value
+    devices = [default] * _cores() if on_cpu else _device.devices() * _FEEDERS
     lock, cancelled = threading.Lock(), threading.Event()
 
     def claim(workers: int) -> tuple[int, int]:
@@ -69,7 +78,8 @@ def map_rows(
             least = min(plan.rows_per_second * _SMALLEST_CHUNK_SECONDS, total / workers)
             share = max((total - cursor) / workers, least)
             count = math.ceil(min(plan.rows_per_second * CHUNK_SECONDS, plan.capacity, share)) or 1
-            start, cursor = cursor, min(cursor + count, total)
+            # An accelerator takes as long over one row of a tile as over all of them.
+            start, cursor = cursor, min(cursor + (count if on_cpu else plan.capacity), total)
             return start, cursor
 
     def work(device: Any, workers: int, report: Callable[[int], Any]) -> None:
@@ -91,7 +101,7 @@ def map_rows(
                 report(stop - start)
 
     if total <= plan.rows_per_second * _BRIEF_SECONDS and not progress:
-        work(None, 1, lambda count: None)  # over before a thread could wake
+        work(devices[0], 1, lambda count: None)  # over before a thread could wake
     elif total:
         try:
             with bar(total, progress, "problem") as shown:

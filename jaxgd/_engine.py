@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.tree_util import PyTreeDef
 
-from . import _kernel, _lanes, _loop, _simd
+from . import _jaxpr, _kernel, _lanes, _loop, _simd
 from ._linalg import TINY
 from ._loop import Solution
 from ._task import Job
@@ -42,6 +42,19 @@ def one_problem(avals: Any, axes: tuple[Axis, ...]) -> tuple[Any, ...]:
         )
         for i, a in enumerate(avals)
     )
+
+
+def largest_in_tick(job: Job) -> int:
+    """The bytes per problem of the largest array in a batch's tick, for a job made of shapes."""
+    many = 2**20  # beside so many, what the problems share is small
+
+    def ticks(job: Job) -> Any:
+        task = job.task()
+        runs = jax.vmap(lambda: _loop.start(task), axis_size=many)()
+        return jax.vmap(functools.partial(_loop.tick, task))(runs)
+
+    eqns = _jaxpr.equations(jax.make_jaxpr(ticks)(job).jaxpr)
+    return max(_jaxpr.bytes_of(v) for eqn in eqns for v in eqn.outvars) // many
 
 
 def solve_all(

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from . import _precision, _settings
+from . import _device, _precision, _settings
 from ._arguments import explained
 from ._data import Discrete, discrete_types, refuse_misaligned
 from ._fit_result import FitResult
@@ -145,7 +145,7 @@ def build_job(
 
         return trace(call, start.leaves, raw)
 
-    with explained("model", model), explained_tuple(x):
+    with explained("model", model), explained_tuple(x), _device.exact_products():
         shapes = start.join(_shapes(start.leaves)), join_x(_shapes(raw)), shape_of(data.y)
         reads = model, shapes, given
         traced, types = reuse(lambda: with_most_floats(trace_model, given), *reads)

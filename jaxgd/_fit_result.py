@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.special
 
-from . import _covariance, _precision
+from . import _covariance, _device, _precision
 from ._covariance import Errors
 from ._data import is_data, is_number
 from ._indices import call_with_indices
@@ -121,7 +121,7 @@ class FitResult:
             is_leaf=is_data,
         )
         precision = _precision.choose(leaves, x)
-        with precision.scope():
+        with precision.scope(), _device.exact_products():
             arrays, join_x = read_predictors(x, precision)
             types = tuple(map(dict(self.model.discrete).get, paths(join_x(arrays))))
 

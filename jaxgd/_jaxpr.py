@@ -69,6 +69,10 @@ def size(variable: Any) -> int:
     return math.prod(getattr(variable.aval, "shape", ()))
 
 
+def bytes_of(variable: Any) -> int:
+    return size(variable) * variable.aval.dtype.itemsize
+
+
 def fingerprint(jaxpr: Jaxpr) -> Hashable:
     """A key that is equal for two traces exactly when they compute the same values.
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from . import _precision, _settings
+from . import _device, _precision, _settings
 from ._arguments import explained, read_args
 from ._data import widened
 from ._loop import Solution
@@ -220,7 +220,7 @@ def trace_objective(
         output, aux = output if has_aux else (output, None)
         return (as_scalar(output, name) if is_scalar else _as_residuals(output)), aux
 
-    with explained(name, fun):
+    with explained(name, fun), _device.exact_products():
         shapes = jax.tree.map(shape_of, (start.leaves, arrays))
         reads = fun, join(shapes[0]), join_args(shapes[1]), has_aux, is_scalar
         return reuse(lambda: trace(call, *shapes), *reads), arrays

@@ -12,12 +12,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.extend.core import Primitive
+from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.tree_util import PyTreeDef
 
-from . import _engine, _implicit, _kernel
+from . import _engine, _implicit, _jaxpr, _kernel
 from ._engine import Axis
 from ._jaxpr import is_inexact
 from ._limits import require_history_memory
@@ -75,6 +75,16 @@ def _effects(structure: PyTreeDef) -> set[Any]:
         if isinstance(node, Traced)
         for effect in node.program.jaxpr.effects
     }
+
+
+def largest_array(eqn: JaxprEqn) -> int:
+    """The bytes in the largest array that an equation makes, inside its loop if it is a solve."""
+    largest = max(map(_jaxpr.bytes_of, eqn.outvars), default=0)
+    if eqn.primitive is not solve_p:
+        return largest
+    structure, axes = eqn.params["structure"], eqn.params["axes"]
+    job = structure.unflatten(_engine.one_problem([v.aval for v in eqn.invars], axes))
+    return max(largest, _engine.largest_in_tick(job) * math.prod(axis.size for axis in axes))
 
 
 def _lowering(on_cpu: bool) -> Any:
