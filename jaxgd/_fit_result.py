@@ -1,6 +1,9 @@
 """What `fit` and `fit_many` return."""
 
+import functools
 import html
+import itertools
+import operator
 import math
 from collections.abc import Callable
 from typing import Any
@@ -16,7 +19,7 @@ from ._data import is_data, is_number
 from ._indices import call_with_indices
 from ._losses import Loss
 from ._objective import Squares, Traits
-from ._observations import clean_predictor
+from ._observations import by_row
 from ._params import Layout, flat_batch, is_flag, is_parameter, names
 from ._predictors import Model, each, paths, read_predictors
 from ._pytree import PyTree, is_traced, record, split, static
@@ -78,7 +81,10 @@ class FitResult:
         return _covariance.matrix(self._flat(self.stderr), self.cov_root)
 
     def predict(self, x: PyTree) -> Array:
-        """The fitted model at `x`, which the fits of a batch share unless it is in `each`."""
+        """The fitted model at `x`, which the fits of a batch share unless it is in `each`.
+
+        It is NaN in a row where `x` has a gap.
+        """
         return self._evaluate(x, spread=False)[0]
 
     def band(self, x: PyTree, level: float = 0.95) -> tuple[Array, Array]:
@@ -123,7 +129,9 @@ class FitResult:
         precision = _precision.choose(leaves, x)
         with precision.scope(), _device.exact_products():
             arrays, join_x = read_predictors(x, precision)
-            types = tuple(map(dict(self.model.discrete).get, paths(join_x(arrays))))
+            found = paths(join_x(arrays))
+            types = tuple(map(dict(self.model.discrete).get, found))
+            is_read = [path in self.model.reads for path in found]
 
             def model(params: PyTree, arrays: list[jax.Array]) -> jax.Array:
                 x = with_column_order(join_x(arrays), self.model.columns)
@@ -135,9 +143,9 @@ class FitResult:
                 def curve(vector: jax.Array) -> jax.Array:
                     params = join(layout.unflatten(vector))
                     y = call_with_indices(lambda x: model(params, x), arrays, types)
-                    for flag in (a for a, to in zip(arrays, types) if to is bool):
-                        y = jnp.where(clean_predictor(flag * 1.0, y.shape)[1], jnp.nan, y)
-                    return y
+                    # A comparison or an index in the model would hide a gap.
+                    gaps = (by_row(a != a, y.shape) for a in itertools.compress(arrays, is_read))
+                    return jnp.where(functools.reduce(operator.or_, gaps, False), jnp.nan, y)
 
                 vector = layout.flatten(leaves)
                 if not spread:

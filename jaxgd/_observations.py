@@ -136,14 +136,13 @@ def clean_predictor(x: Any, shape: tuple[int, ...], level: float = 1) -> tuple[A
                 f"x has NaN in an array of shape {leaf.shape}, which has no rows of y's {shape}"
             )
         return x, none, none
-    if leaf.ndim < len(shape) and leaf.shape == shape[: leaf.ndim] == shape[-leaf.ndim :]:
+    if _fits_both_ends(leaf.shape, shape):
         if xp is np and np.isnan(leaf).any():
             raise ValueError(
                 f"x has NaN in an array of shape {leaf.shape}, which could run along the first or "
                 f"the last axes of y's {shape}. Give it as many axes as y."
             )
         return x, none, ~xp.isfinite(leaf).all()
-    others = tuple(axis for axis in range(leaf.ndim) if axis not in axes)
     finite = xp.isfinite(leaf)
 
     def largest(values: Any, allowed: Any) -> Any:
@@ -154,14 +153,22 @@ def clean_predictor(x: Any, shape: tuple[int, ...], level: float = 1) -> tuple[A
         least = -largest(-leaf.real, finite)
         filler = largest(leaf.real, finite & (leaf.real <= least + level * (filler - least)))
     filled = xp.where(finite, leaf, xp.where(xp.isfinite(filler), filler, 1))
+    return filled, by_row(xp.isnan(leaf), shape), by_row(xp.isinf(leaf), shape)
 
-    def by_row(flags: Any) -> Any:
-        rows = xp.any(flags, axis=others)
-        if broadcasts_to(rows.shape, shape) and rows.shape != shape[: rows.ndim]:
-            return rows
-        return rows.reshape(rows.shape + (1,) * (len(shape) - rows.ndim))
 
-    return filled, by_row(xp.isnan(leaf)), by_row(xp.isinf(leaf))
+def by_row(flags: Any, shape: tuple[int, ...]) -> Any:
+    """The entries of a y of this `shape` that plainly belong to the flagged ones of a leaf of x."""
+    axes = _row_axes(flags.shape, shape)
+    if axes is None or _fits_both_ends(flags.shape, shape):
+        return np.False_ if flags.ndim else flags
+    rows = flags.any(axis=tuple(axis for axis in range(flags.ndim) if axis not in axes))
+    if broadcasts_to(rows.shape, shape) and rows.shape != shape[: rows.ndim]:
+        return rows
+    return rows.reshape(rows.shape + (1,) * (len(shape) - rows.ndim))
+
+
+def _fits_both_ends(leaf: tuple[int, ...], y: tuple[int, ...]) -> bool:
+    return len(leaf) < len(y) and leaf == y[: len(leaf)] == y[-len(leaf) :]
 
 
 def _row_axes(leaf: tuple[int, ...], y: tuple[int, ...]) -> tuple[int, ...] | None:

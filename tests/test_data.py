@@ -155,6 +155,18 @@ def test_labels_and_flags_with_a_gap(model, dtype):
         assert_allclose(f.params, [[2, 3], [4, 6]])
 
 
+@pytest.mark.parametrize(
+    "jump",
+    [lambda on: jnp.where(on, 1, 0), lambda on: on > 0.5, lambda on: jnp.arange(2.0)[1 * (on > 0)]],
+)
+def test_no_prediction_where_the_model_would_hide_a_gap(jump):
+    x = pd.DataFrame({"on": [False, True, False, True], "unused": np.nan})
+    f = jaxgd.fit(lambda p, x: p[0] + p[1] * jump(x["on"]), x, [1, 3, 2, 4], [0, 0])
+    new = pd.DataFrame({"on": pd.array([True, None, False], "boolean"), "unused": np.nan})
+    assert_allclose(f.predict(new), [3.5, np.nan, 1.5])
+    assert np.isnan(f.band(new)).tolist() == [[False, True, False]] * 2
+
+
 def test_frames_of_predictors_with_their_points_in_different_orders():
     frame = pd.DataFrame(np.arange(6.0).reshape(2, 3), columns=["a", "b", "c"])
     x = jaxgd.each(frame), jaxgd.each(frame.iloc[:, ::-1])
