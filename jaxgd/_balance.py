@@ -8,7 +8,7 @@ from jax import Array, lax
 
 from ._linalg import reciprocal
 
-Linear = Callable[[Array], Array]
+type Linear = Callable[[Array], Array]
 
 _PROBES = 8
 _MOST_SWEEPS = 8

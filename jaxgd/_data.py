@@ -12,7 +12,7 @@ import numpy as np
 from ._pytree import PyTree, is_array, is_traced
 from ._table import Table, mark_rivals
 
-Discrete = tuple[type | None, ...]
+type Discrete = tuple[type | None, ...]
 
 
 def widened(arrays: Iterable[Any]) -> list[Any]:

@@ -112,7 +112,7 @@ class _Batch:
 
         return packing.unpack(_kernel.fuse(run, list(self.leaves), count, rows))
 
-    def in_turn(self, count: Array, rows: list[Array], packing: "_Packing") -> list[Array]:
+    def in_turn(self, count: Array, rows: list[Array], packing: _Packing) -> list[Array]:
         def packed(job: Job) -> list[Array]:
             is_tiny = job.settings.layout.size <= TINY and self.size >= _lanes.WIDTH
             return packing.pack(_loop.solve_one(job, _simd.unrolled if is_tiny else None))

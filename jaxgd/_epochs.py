@@ -51,7 +51,7 @@ class State:
         optimizer: PyTree,
         key: Any,
         keeps_best: bool,
-    ) -> "State":
+    ) -> State:
         worst = np.asarray(np.inf, jax.dtypes.canonicalize_dtype(float))
         best = Best(leaves, model_state, worst, np.int32(0)) if keeps_best else None
         return cls(leaves, model_state, optimizer, key, np.int32(0), np.int32(Status.RUNNING), best)

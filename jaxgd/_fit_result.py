@@ -3,15 +3,15 @@
 import functools
 import html
 import itertools
-import operator
 import math
+import operator
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy.special
+lazy import scipy.special
 
 from . import _covariance, _device, _precision
 from ._covariance import Errors

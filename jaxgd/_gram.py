@@ -4,14 +4,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from ._kernel import VECTORISES_REDUCERS
 from ._linalg import TINY, dot, each_row, stack
 
-Rows = list[Array] | Array
+type Rows = list[Array] | Array
 
 # LLVM unrolls a loop over this many blocks and sums, and then vectorises across each block.
 _BLOCKS = 8
-_SUMS = 16 if VECTORISES_REDUCERS else 3  # older versions give up at more results
+_SUMS = 16
 
 
 def gram(rows: Rows, extra: list[Array]) -> tuple[Array, Rows, list[Array]]:
@@ -33,10 +32,8 @@ def gram(rows: Rows, extra: list[Array]) -> tuple[Array, Rows, list[Array]]:
 
 def _computed_together(vectors: list[Array]) -> list[Array]:
     """A reduction that changes nothing, which XLA compiles as one loop and fuses into no other."""
-    zeros = [np.zeros((), a.dtype) for a in vectors]
-    if VECTORISES_REDUCERS:
-        return _sums([lax.pad(a[None], zeros[0], ((0, 1, 0), (0, 0, 0))) for a in vectors])
-    return lax.reduce_window(vectors, zeros, _add_each, (1,), (1,), "VALID")
+    zero = np.zeros((), vectors[0].dtype)
+    return _sums([lax.pad(a[None], zero, ((0, 1, 0), (0, 0, 0))) for a in vectors])
 
 
 def _in_blocks(rows: list[Array]) -> Array:
@@ -57,8 +54,5 @@ def _in_blocks(rows: list[Array]) -> Array:
 
 def _sums(arrays: list[Array]) -> list[Array]:
     """The sum of each over its first axis, all in one loop."""
-    return lax.reduce(arrays, [np.zeros((), a.dtype) for a in arrays], _add_each, (0,))
-
-
-def _add_each(a: list[Array], b: list[Array]) -> list[Array]:
-    return list(map(lax.add, a, b))
+    zeros = [np.zeros((), a.dtype) for a in arrays]
+    return lax.reduce(arrays, zeros, lambda a, b: list(map(lax.add, a, b)), (0,))

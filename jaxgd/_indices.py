@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,10 +16,8 @@ from ._jaxpr import is_inexact
 from ._moves import MOVES
 from ._trace import shape_of
 
-T = TypeVar("T")
 
-
-def call_with_indices(
+def call_with_indices[T](
     fun: Callable[[list[Array]], T], leaves: Sequence[Array], types: Discrete
 ) -> T:
     """`fun(leaves)`, as these types. An index that is missing or out of range picks out NaN."""
@@ -103,13 +101,13 @@ def _checked_slice(sizes: Sequence[int], array: Array, *starts: Array) -> Array:
     return jnp.where(fits, lax.dynamic_slice(array, starts, sizes), jnp.nan)
 
 
-def with_most_floats(attempt: Callable[[Discrete], T], given: Discrete) -> tuple[T, Discrete]:
+def with_most_floats[T](attempt: Callable[[Discrete], T], given: Discrete) -> tuple[T, Discrete]:
     """Call `attempt`, keeping as integers or booleans only the leaves that it fails without."""
     types, result = given, None
     for i in [i for i, discrete in enumerate(given) if discrete]:
         fewer = (*types[:i], None, *types[i + 1 :])
         try:
             result, types = attempt(fewer), fewer
-        except (TypeError, ValueError, IndexError):
+        except TypeError, ValueError, IndexError:
             continue
     return attempt(types) if result is None else result, types

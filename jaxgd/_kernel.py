@@ -20,7 +20,7 @@ from ._moves import MOVES
 from ._pytree import PyTree
 
 # XLA hands larger reductions, matrix products, sorts and the like to library code, which a single
-# kernel cannot call: JAX 0.10 fails to compile it, and later versions dispatch each operation.
+# kernel cannot call.
 REDUCTION_LIMIT = 4096
 _ARRAY_LIMIT = 65_536
 _PLAIN_OPERATIONS = frozenset(
@@ -47,9 +47,6 @@ _REDUCTIONS = frozenset(
     "argmax argmin cumsum reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_sum".split()  # noqa: SIM905
 )
 
-# Older versions compile a reduction with many results, but not for SIMD.
-VECTORISES_REDUCERS = jax.__version_info__ >= (0, 12)
-_INLINES_SCATTERS = jax.__version_info__ >= (0, 12)
 COMPILER_OPTIONS: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
 
 
@@ -74,7 +71,7 @@ def _is_inline(eqn: JaxprEqn) -> bool:
         return is_small or not contracted  # which makes it a plain product
     if max(sizes, default=0) >= REDUCTION_LIMIT:
         return False
-    return _INLINES_SCATTERS if name.startswith("scatter") else _lowers_to_loops(eqn)
+    return name.startswith("scatter") or _lowers_to_loops(eqn)
 
 
 def _lowers_to_loops(eqn: JaxprEqn) -> bool:
@@ -83,7 +80,7 @@ def _lowers_to_loops(eqn: JaxprEqn) -> bool:
     try:
         traced = jax.jit(lambda *operands: _jaxpr.bind(eqn, operands)).trace(*shapes)
         text = traced.lower(lowering_platforms=("cpu",)).as_text()
-    except (NameError, TypeError, ValueError, NotImplementedError):
+    except NameError, TypeError, ValueError, NotImplementedError:
         return False  # it makes sense only in its place, as a collective does
     return _PLAIN_OPERATIONS.issuperset(re.findall(r"\b(?:stable|c)hlo\.(\w+)", text))
 

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-import scipy.sparse
 from jax import Array
+lazy import scipy.sparse
 
 from ._batch import run_rows
 from ._methods.bfgs import BFGS
@@ -27,7 +27,7 @@ class Ends(NamedTuple):
     value: np.ndarray
     grad: np.ndarray
 
-    def take(self, index: np.ndarray) -> "Ends":
+    def take(self, index: np.ndarray) -> Ends:
         return Ends(*(field[index] for field in self))
 
 

@@ -227,7 +227,7 @@ def trace_objective(
 
 
 def as_scalar(value: Any, name: str) -> Array:
-    if isinstance(value, tuple | list | dict) or value is None:
+    if isinstance(value, tuple | list | dict | frozendict) or value is None:
         raise TypeError(
             f"{name} must return a scalar, not a {type(value).__name__}. "
             "If it returns (value, aux), pass has_aux=True."

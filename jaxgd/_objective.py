@@ -34,7 +34,7 @@ class Traits(NamedTuple):
     find_linear: Callable[[], Linearity]
 
     @classmethod
-    def of(cls, fun: Traced, layout: Layout) -> "Traits":
+    def of(cls, fun: Traced, layout: Layout) -> Traits:
         """`fun` takes the parameter leaves first."""
         first, jaxpr = len(fun.constants), fun.program.jaxpr
         sources = [first <= i < first + len(layout.shapes) for i in range(len(jaxpr.invars))]

@@ -25,7 +25,7 @@ class Observations:
     is_counts: bool = static()
 
     @classmethod
-    def read(cls, y: Any, sigma: Any, precision: Precision, is_counts: bool) -> "Observations":
+    def read(cls, y: Any, sigma: Any, precision: Precision, is_counts: bool) -> Observations:
         y = precision.cast(as_array(y, "y"))
         if sigma is not None:
             if is_counts:
@@ -108,7 +108,7 @@ def _squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 def shaped_like_y(prediction: Any, y: Any) -> Array:
     """A column and a row of one length are the same data. Only a constant broadcasts."""
-    if isinstance(prediction, tuple | list | dict) or prediction is None:
+    if isinstance(prediction, tuple | list | dict | frozendict) or prediction is None:
         raise TypeError(
             f"model must return one array shaped like y, not a {type(prediction).__name__}"
         )

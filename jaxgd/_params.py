@@ -24,7 +24,7 @@ class Layout:
     dtypes: tuple[np.dtype, ...]
 
     @classmethod
-    def of(cls, leaves: Sequence[Any]) -> "Layout":
+    def of(cls, leaves: Sequence[Any]) -> Layout:
         return cls(tuple(a.shape for a in leaves), tuple(np.dtype(a.dtype) for a in leaves))
 
     @property
@@ -118,7 +118,12 @@ def with_float_numbers(node: Any, name: str, precision: Precision) -> PyTree:
         array = as_array(node, name)
         is_typed = not isinstance(node, list) or any(map(is_array, node))
         return precision.cast(array if is_typed else array.tolist())
-    if isinstance(node, dict | list | tuple):
+    if isinstance(node, dict | frozendict | list | tuple):
+        if jax.tree_util.all_leaves([node]):
+            raise TypeError(
+                f"{name} holds a {type(node).__name__}, which JAX cannot look into. "
+                "Convert it to a plain dict, list or tuple."
+            )
         return jax.tree.map(
             lambda child: with_float_numbers(child, name, precision),
             node,

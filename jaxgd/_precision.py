@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,8 +10,6 @@ import numpy as np
 
 from ._data import is_pandas
 from ._pytree import PyTree, is_array, is_traced
-
-T = TypeVar("T")
 
 
 class Precision(NamedTuple):
@@ -39,7 +37,7 @@ class Precision(NamedTuple):
             return array
         return array.astype(dtype)
 
-    def deliver(self, tree: T) -> T:
+    def deliver[T](self, tree: T) -> T:
         """Hand computed arrays back in the caller's kind."""
         return jax.tree.map(_to_numpy, tree) if self.to_numpy else tree
 
@@ -109,7 +107,7 @@ def refuse_wrapping(leaves: list[Any], name: str) -> None:
                 )
 
 
-def prepare(
+def prepare[T](
     build: Callable[[Precision], tuple[PyTree, T]], main: PyTree, other: PyTree, dtype: Any
 ) -> tuple[Precision, PyTree, T]:
     """Call `build` in the right precision. It returns the traced work, and anything else.

@@ -29,7 +29,7 @@ class Model(NamedTuple):
     @classmethod
     def of(
         cls, fun: Any, start: PyTree, x: PyTree, reads: Sequence[bool], types: Discrete
-    ) -> "Model":
+    ) -> Model:
         found = paths(x)
         read = tuple(itertools.compress(found, reads))
         discrete = tuple((path, to) for path, to in zip(found, types) if to)

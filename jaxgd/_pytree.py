@@ -2,14 +2,13 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar, dataclass_transform
+from typing import Any, dataclass_transform
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-PyTree = Any
-T = TypeVar("T")
+type PyTree = Any
 _ARRAYS = np.ndarray | np.generic | jax.Array | jax.ShapeDtypeStruct
 
 
@@ -19,7 +18,7 @@ def static(**options: Any) -> Any:
 
 
 @dataclass_transform(frozen_default=True, field_specifiers=(static,))
-def record(cls: type[T]) -> type[T]:
+def record[T](cls: type[T]) -> type[T]:
     """Make a class a frozen dataclass and a pytree."""
     own_repr = any("__repr__" in vars(base) for base in cls.__mro__[:-1])
     frozen: Any = dataclasses.dataclass(frozen=True, eq=False, repr=not own_repr)(cls)
@@ -53,7 +52,7 @@ def is_traced(tree: PyTree) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
-def select(condition: jax.Array, if_true: T, if_false: T) -> T:
+def select[T](condition: jax.Array, if_true: T, if_false: T) -> T:
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)
 
 

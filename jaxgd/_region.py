@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+lazy from scipy.stats import qmc
 
 from ._bounds import sides
 from ._data import as_arrays, is_number
@@ -56,8 +57,6 @@ def as_key(key: Any) -> jax.Array:
 
 @functools.lru_cache(maxsize=4)
 def _sobol(count: int, dimension: int) -> np.ndarray:
-    from scipy.stats import qmc  # slow to import
-
     return qmc.Sobol(dimension, rng=0).random_base2((count - 1).bit_length())[:count]
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from ._pytree import PyTree, is_array, is_traced, record, static
 from ._status import describe
 
-Array = Any  # NumPy or JAX, by the precision rule
+type Array = Any  # NumPy or JAX, by the precision rule
 
 
 @record

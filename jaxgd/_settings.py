@@ -4,7 +4,7 @@ import dataclasses
 import numbers
 import warnings
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -26,8 +26,6 @@ from ._task import Job, Settings, TracedProx
 from ._trace import Traced, trace
 from .prox import Prox
 
-J = TypeVar("J", bound=Job)
-
 # Roughly the arithmetic of a few seconds. A solve that might take more stays open to Ctrl-C.
 _UNINTERRUPTED_WORK = 1e9
 # With less in a step, optimising the code takes longer than it would save in thousands of solves.
@@ -44,7 +42,7 @@ class Options(NamedTuple):
     history: bool = False
 
 
-def configure(
+def configure[J: Job](
     make_job: Callable[[Settings], J], start: Parameters, options: Options, residuals: int = 0
 ) -> J:
     """Check the options and build the job. `residuals` is their number, or 0 for a scalar."""

@@ -16,7 +16,7 @@ import numpy as np
 from jax import Array, lax
 
 from . import _jaxpr
-from ._kernel import VECTORISES_REDUCERS, take
+from ._kernel import take
 from ._pytree import PyTree, record, static
 from ._scalars import Graph, RareLoop, Scalar, UnsuitableError, entries
 
@@ -220,9 +220,7 @@ def _one_loop(
 
 @functools.cache
 def is_available() -> bool:
-    """Whether XLA vectorises `_one_loop`, and applies its reducer just once, which it need not."""
-    if not VECTORISES_REDUCERS:
-        return False
+    """Whether XLA applies the reducer of `_one_loop` just once, which it does not promise."""
     with jax.core.eval_context():
         ones, outputs = [np.ones(2, np.float32)] * 2, [Scalar(np.dtype("f4"))] * 2
         results = jax.jit(lambda a: _one_loop(lambda a: [a[0] + a[1], -a[0]], a, outputs, 2))(ones)

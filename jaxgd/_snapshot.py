@@ -12,14 +12,12 @@ import itertools
 import sys
 import types
 from collections.abc import Callable, Hashable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
 
 from ._jaxpr import Identity
-
-T = TypeVar("T")
 
 _MOST_VALUES = 300
 MOST_BYTES = 2**17
@@ -41,11 +39,11 @@ class _Opaque(Exception):
     """The function can read something whose state a snapshot cannot hold."""
 
 
-def reuse(compute: Callable[[], T], *inputs: Any) -> T:
+def reuse[T](compute: Callable[[], T], *inputs: Any) -> T:
     """`compute()`, or its earlier result if all that it reads, which is `inputs`, is unchanged."""
     try:
         key = _Snapshot().of(inputs), jax.enable_x64.value, jax.default_matmul_precision.value
-    except (_Opaque, RecursionError):
+    except _Opaque, RecursionError:
         return compute()
     slot = _slot(key)
     if not slot:
@@ -71,7 +69,7 @@ class _Snapshot:
             return kind, value
         if kind in (float, complex):
             return kind, repr(value)
-        if kind is dict:
+        if kind in (dict, frozendict):
             return kind, self.of(list(value.items()))
         if kind in (list, tuple) or (isinstance(value, tuple) and _is_ours(kind)):
             return kind, *(self.of(item) for item in value)
@@ -125,7 +123,7 @@ def _globals(code: types.CodeType) -> tuple[tuple[str, str | None], ...]:
         if this.opname == "IMPORT_NAME" or "callback" in str(this.argval):
             raise _Opaque
         if this.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
-            reads_attribute = following.opname in ("LOAD_ATTR", "LOAD_METHOD")
+            reads_attribute = following.opname == "LOAD_ATTR"
             found.append((this.argval, following.argval if reads_attribute else None))
     for inner in code.co_consts:
         if isinstance(inner, types.CodeType):

@@ -40,7 +40,7 @@ class Nearness(NamedTuple):
     close: Array
     """It is near enough to count, should the run be unable to go on."""
 
-    def provided(self, condition: Array) -> "Nearness":
+    def provided(self, condition: Array) -> Nearness:
         return Nearness(self.settled & condition, self.close & condition)
 
 

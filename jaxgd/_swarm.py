@@ -99,7 +99,7 @@ def _can_differentiate(structure: Any, shapes: tuple[Any, ...]) -> bool:
 
     try:
         jax.eval_shape(gradient, structure.unflatten(shapes))
-    except (ValueError, TypeError, NotImplementedError):
+    except ValueError, TypeError, NotImplementedError:
         return False
     return True
 

@@ -26,7 +26,7 @@ class Table:
         return items, (tuple(self._columns), self._has_rival)
 
     @classmethod
-    def tree_unflatten(cls, outline: Any, columns: Iterable[Any]) -> "Table":
+    def tree_unflatten(cls, outline: Any, columns: Iterable[Any]) -> Table:
         names, has_rival = outline
         return cls(dict(zip(names, columns)), has_rival)
 

@@ -51,9 +51,9 @@ class Job(Protocol):
     def work(self) -> float:
         """Roughly the arithmetic in one evaluation."""
 
-    def task(self) -> "Task": ...
+    def task(self) -> Task: ...
 
-    def report(self, task: "Task", end: Point, status: Array) -> PyTree:
+    def report(self, task: Task, end: Point, status: Array) -> PyTree:
         """The outputs that are particular to this kind of job."""
 
 
@@ -69,7 +69,7 @@ class Task:
     """Calls a function of tiny arrays faster, at a cost to start that only a batch repays."""
 
     @classmethod
-    def of(cls, objective: Objective, settings: Settings, status: Any = Status.RUNNING) -> "Task":
+    def of(cls, objective: Objective, settings: Settings, status: Any = Status.RUNNING) -> Task:
         start = settings.layout.flatten(settings.start)
         box = settings.limits.box(settings.layout, start) if settings.limits else None
         status = jnp.where(settings.wanted, status, Status.STOPPED)

@@ -241,6 +241,6 @@ def _rules_fingerprint(jaxpr: Jaxpr) -> Hashable:
 
     try:
         closed = jax.make_jaxpr(derivative)(*(shape_of(v.aval) for v in jaxpr.invars))
-    except (TypeError, ValueError, NotImplementedError):
+    except TypeError, ValueError, NotImplementedError:
         return object()  # the rules cannot be read, so share this program with no other
     return _jaxpr.fingerprint(closed.jaxpr), tuple(np.asarray(c).tobytes() for c in closed.consts)

@@ -1,12 +1,13 @@
 """Pictures of results. Each function takes `ax=`, returns the axes and never calls `show`."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import numpy as np
+lazy import matplotlib
+lazy from matplotlib import pyplot
+lazy from matplotlib.axes import Axes
 
 from ._batch import batch
 from ._data import as_array, as_arrays
@@ -18,9 +19,6 @@ from ._pytree import split
 from ._result import Result
 from ._sweep import VERDICTS, Sweep
 from ._train import TrainResult
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
 
 __all__ = ["basins", "convergence", "fit", "learning_rates", "maps", "path"]
 
@@ -205,8 +203,6 @@ def maps(
     >>> f = jaxgd.fit_many(lambda p, x: p["gain"] * x, range(5), cube, {"gain": 1}, batch_dims=2)
     >>> ax = jaxgd.plot.maps(f, "gain")
     """
-    import matplotlib
-
     name = f.names[0] if name is None else name
     if name not in f.names or np.ndim(f.status) not in (1, 2):
         raise ValueError(f"maps needs a batch with 1 or 2 axes, and a name from {list(f.names)}")
@@ -346,8 +342,6 @@ def _evaluate(fun: Callable[..., Any], r: Result, args: Any, points: np.ndarray)
 def _axes(ax: Axes | None) -> Axes:
     if ax is not None:
         return ax
-    from matplotlib import pyplot
-
     return pyplot.subplots(figsize=(5.6, 4), layout="constrained")[1]
 
 

@@ -1,5 +1,6 @@
 """Many problems at once. Speed is checked by counting work, never by timing."""
 
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -184,8 +185,6 @@ def test_several_devices():
 
 
 def test_two_processes():
-    import socket
-
     with socket.create_server(("127.0.0.1", 0)) as server:
         port = str(server.getsockname()[1])
     processes = [run_script("distributed.py", port, str(rank)) for rank in (0, 1)]

@@ -167,6 +167,25 @@ def test_no_prediction_where_the_model_would_hide_a_gap(jump):
     assert np.isnan(f.band(new)).tolist() == [[False, True, False]] * 2
 
 
+def test_frozendict_is_read_as_a_dict():
+    start = {"slope": 0, "rest": frozendict(offset=0, flat=[0])}
+
+    def model(p, x):
+        return p["slope"] * x["t"] + p["rest"]["offset"] + p["rest"]["flat"][0]
+
+    x, fixed = frozendict(t=[0, 1, 2]), frozendict(rest={"flat": True})
+    f = jaxgd.fit(model, x, [1, 3, 5], start, fixed=fixed)
+    assert_allclose([f.params["slope"], f.params["rest"]["offset"]], [2, 1])
+
+
+def test_container_that_jax_cannot_open_is_named():
+    class Settings(dict):
+        pass
+
+    with pytest.raises(TypeError, match="x0 holds a Settings"):
+        jaxgd.minimize(lambda p: p["a"] ** 2, Settings(a=1.0))
+
+
 def test_frames_of_predictors_with_their_points_in_different_orders():
     frame = pd.DataFrame(np.arange(6.0).reshape(2, 3), columns=["a", "b", "c"])
     x = jaxgd.each(frame), jaxgd.each(frame.iloc[:, ::-1])

@@ -34,7 +34,6 @@ FUNCTIONS = {
 }
 
 
-@pytest.mark.skipif(not _kernel.VECTORISES_REDUCERS, reason="this JAX does not use SIMD lanes")
 @pytest.mark.usefixtures("x64")
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_simd_lanes_match_vmap(name):
@@ -162,7 +161,6 @@ def test_tiny_fits_from_a_poor_start_match_scipy():
         assert_allclose(cov, truth[1], rtol=1e-4)
 
 
-@pytest.mark.skipif(not _kernel.VECTORISES_REDUCERS, reason="this JAX does not use SIMD lanes")
 @pytest.mark.parametrize(
     "solve",
     [

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax import nnx
 from numpy.testing import assert_allclose
 from optax import contrib
 
@@ -15,11 +16,6 @@ import jaxgd
 X = jnp.linspace(-1, 1, 48)[:, None]
 Y = jnp.sin(2 * X)
 KEY = jax.random.key(0)
-
-
-@pytest.fixture
-def nnx():
-    return pytest.importorskip("flax.nnx", exc_type=ImportError)
 
 
 def assert_learns(params, predict):
@@ -50,7 +46,7 @@ def test_flax_linen():
     assert_learns(model.init(KEY, X), model.apply)
 
 
-def test_flax_nnx(nnx):
+def test_flax_nnx():
     rngs = nnx.Rngs(0)
     model = nnx.Sequential(nnx.Linear(1, 6, rngs=rngs), nnx.tanh, nnx.Linear(6, 1, rngs=rngs))
     assert_learns(model, lambda model, x: model(x))
@@ -63,7 +59,7 @@ def test_running_state_is_refused_with_the_way_to_split_it():
         jaxgd.minimize(lambda p: 0.0, eqx.nn.BatchNorm(3, "batch", mode="batch"))
 
 
-def test_nnx_state_is_refused_and_trains_once_split(nnx):
+def test_nnx_state_is_refused_and_trains_once_split():
     model = nnx.BatchNorm(1, momentum=0.5, rngs=nnx.Rngs(0))
     with pytest.raises(ValueError, match=r"nnx\.split"):
         jaxgd.minimize(lambda p: 0.0, model)

@@ -46,7 +46,7 @@ class Audit(NamedTuple):
     survey: Survey | None
 
     @classmethod
-    def empty(cls, x: Array) -> "Audit":
+    def empty(cls, x: Array) -> Audit:
         survey = Survey(jnp.zeros((), x.dtype), jnp.int32(0))
         return cls(jnp.int32(SEARCHING), survey if len(x) > TINY else None)
 
@@ -85,7 +85,7 @@ class Audit(NamedTuple):
         rest: Array,
         is_sound: Array,
         is_early: Array,
-    ) -> tuple["Audit", Array]:
+    ) -> tuple[Audit, Array]:
         """The next stage, and the unit vector that Z maps onto its probe.
 
         `whitened` is Zᵀ∇f. `rest` is what the last probe left of its vector, if it `is_sound`.

@@ -22,7 +22,7 @@ class Step(NamedTuple):
     end_slope: Array
 
     @classmethod
-    def between(cls, before: Point, trial: Point) -> "Step":
+    def between(cls, before: Point, trial: Point) -> Step:
         delta = trial.x - before.x
         return cls(before, trial, delta, dot(before.grad, delta), dot(trial.grad, delta))
 

@@ -27,16 +27,16 @@ class Lag(NamedTuple):
     allowance: Array
 
     @classmethod
-    def empty(cls, x: Array) -> "Lag":
+    def empty(cls, x: Array) -> Lag:
         return cls(jnp.zeros((), x.dtype), jnp.asarray(2 + len(x) / 10, x.dtype))
 
-    def after(self, outcome: Outcome, learned: Array) -> "Lag":
+    def after(self, outcome: Outcome, learned: Array) -> Lag:
         step = outcome.step
         counts = learned & outcome.accepted & (step.curvature > 0) & (step.slope < 0)
         added = jnp.where(counts, step.end_slope / step.slope - 0.1, 0)
         return self._replace(shortfall=jnp.maximum(self.shortfall + added, 0))
 
-    def mended(self, has_ended: Array) -> "Lag":
+    def mended(self, has_ended: Array) -> Lag:
         # A bend looks the same and cannot be mended, so the next wait is longer.
         return select(has_ended, Lag(0 * self.shortfall, 1.5 * self.allowance), self)
 

@@ -51,7 +51,7 @@ class Flattest(NamedTuple):
     """The length of the shortest gradient so far."""
     age: Array
 
-    def after(self, steepness: Array) -> "Flattest":
+    def after(self, steepness: Array) -> Flattest:
         is_broken = steepness < 0.9 * self.steepness
         return select(is_broken, Flattest(steepness, jnp.int32(0)), self._replace(age=self.age + 1))
 

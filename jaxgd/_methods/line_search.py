@@ -24,7 +24,7 @@ class Search(NamedTuple):
     rejections: Array
 
     @classmethod
-    def empty(cls, x: Array) -> "Search":
+    def empty(cls, x: Array) -> Search:
         return cls(jnp.zeros_like(x), jnp.ones((), x.dtype), jnp.int32(0))
 
     def point(self, task: Task, origin: Array) -> Array:

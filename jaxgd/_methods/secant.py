@@ -23,11 +23,11 @@ class Secant(NamedTuple):
     steps: Array
 
     @classmethod
-    def empty(cls, x: Array) -> "Secant":
+    def empty(cls, x: Array) -> Secant:
         zero = jnp.zeros((), x.dtype)
         return cls(x, jnp.zeros_like(x), zero, zero + jnp.inf, jnp.int32(0))
 
-    def observe(self, task: Task, outcome: Outcome, metric: Array | float = 1.0) -> "Secant":
+    def observe(self, task: Task, outcome: Outcome, metric: Array | float = 1.0) -> Secant:
         before, trial, now = outcome.step.before, outcome.step.trial, outcome.now
         seen = outcome.step.finite & ~outcome.first
         short = _curvature(task, before.x, before.grad, trial, metric, self.short)

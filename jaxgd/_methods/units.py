@@ -25,10 +25,10 @@ class Tally(NamedTuple):
     pairs: Array
 
     @classmethod
-    def empty(cls, x: Array) -> "Tally":
+    def empty(cls, x: Array) -> Tally:
         return cls(jnp.zeros_like(x), jnp.zeros_like(x), jnp.zeros((), x.dtype), jnp.int32(0))
 
-    def plus(self, step: Array, change: Array, curvature: Array, counts: Array) -> "Tally":
+    def plus(self, step: Array, change: Array, curvature: Array, counts: Array) -> Tally:
         w = 1 / curvature
         moved, changed = self.moved + w * step * step, self.changed + w * change * change
         return select(counts, Tally(moved, changed, self.weight + w, self.pairs + 1), self)

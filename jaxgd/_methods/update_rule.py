@@ -49,7 +49,7 @@ class UpdateRule(Method):
         task: Callable[[], Task],
         name: str,
         prox_step: Callable[[Array], Any] = lambda count: 0.0,
-    ) -> "UpdateRule":
+    ) -> UpdateRule:
         def objective(leaves: list[Array]) -> Array:
             problem = task()
             return problem.objective.value(problem.feasible(layout.flatten(leaves)))
