@@ -472,6 +472,26 @@ def test_a_valley_that_leads_to_infinity_is_no_minimum():
         fit(lambda p, t: p[0] * jnp.exp(-p[1] * t) + p[2], t, y, start, bounds=bounds)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_rise_and_a_decay_are_found_or_else_no_success(dtype):
+    def model(p, t):
+        return p[0] * jnp.exp(-p[1] * t) + p[2] * jnp.exp(-p[3] * t)
+
+    t, rates = (
+        np.linspace(0, 10, 100),
+        np.random.default_rng(0).uniform([0.1, 1.5], [0.6, 4], (100, 2)),
+    )
+    y = np.exp(-rates[:, :1] * t) - np.exp(-rates[:, 1:] * t)
+
+    def outcome(start):
+        f = jaxgd.fit_many(model, t, y, start, dtype=dtype)
+        return f.success, np.isclose(np.sort(f.params[:, 1::2]), rates, rtol=1e-3).all(axis=1)
+
+    assert np.all(outcome([1, 1, 1, 1]))
+    success, is_right = outcome([1, 0.1, 1, 0.2])  # from here many end with one rate
+    assert np.all(is_right[success])
+
+
 @pytest.mark.parametrize("loss", ["poisson", "soft_l1", "cauchy"])
 def test_a_start_of_ones_under_other_losses(loss):
     t = np.linspace(0, 10, 60)

@@ -16,9 +16,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from .._bounds import Box
-from .._linalg import length
+from .._linalg import dot, length
 from .._losses import Loss
-from .._objective import Squares
+from .._objective import Point, Squares
 from .._task import Task
 from .base import Outcome
 
@@ -38,8 +38,9 @@ def opening(
     box = task.box or Box(jnp.full_like(x, -jnp.inf), jnp.full_like(x, jnp.inf))
 
     def plan() -> tuple[Array, Array, Box]:
-        was_held = sets_size & jnp.any(amplitudes & (x != 0) & (outcome.step.delta == 0))
-        turns = ~grows & was_held & (model.length > 2 * length(amplitudes * x * model.norms))
+        held = amplitudes & (x != 0) & (outcome.step.delta == 0)
+        is_faint = model.length > 2 * length(held * x * model.norms)
+        turns = ~grows & sets_size & held.any() & is_faint
         still, kept = (grows | turns) & ~linear, grows & amplitudes
         lower = jnp.where(still | (kept & (x > 0)), x, box.lower)
         upper = jnp.where(still | (kept & (x < 0)), x, box.upper)
@@ -58,6 +59,18 @@ def allows(stage: Array, gain: Array, ratio: Array, is_foreseen: Array) -> Array
 def is_retried(stage: Array, gain: Array, outcome: Outcome) -> Array:
     """Under a robust or Poisson loss, even a step in the linear parameters can overshoot."""
     return (stage == _GROWING) & ~outcome.accepted & (gain > 0.1)
+
+
+def cancels(task: Task, point: Point) -> Array:
+    """Whether terms far outweigh their sum, as do two decays on the way to one rate."""
+    amplitudes, (_, norms, factor) = (
+        task.objective.traits.find_linear().amplitudes,
+        point.linearised,
+    )
+    if amplitudes.sum() < 2:
+        return jnp.bool_(False)
+    terms = amplitudes * point.x * norms
+    return length(terms) > 8 * length(dot(factor.r, terms))
 
 
 def projected(task: Task, shape: Array, ticks: Array, correcting: Array) -> Array:

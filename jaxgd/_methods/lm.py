@@ -220,7 +220,8 @@ def _is_blind(task: Task, now: Point, scale: Array, rank: Array, radius: Array) 
     free = ~task.box.fixed if task.box else jnp.ones(len(norms), bool)
     dead = free & (norms == 0)
     # A true minimum may have a lower rank too, but the region closes in on that.
-    has_merged = (_rank(now, 0) < rank) & (radius > 3 / task.eps**0.5 * _rounding(task, now))
+    is_wide = radius > 3 / task.eps**0.5 * _rounding(task, now)
+    has_merged = (_rank(now, 0) < rank) & (is_wide | linear_part.cancels(task, now))
     most_are_dead = 2 * jnp.sum(dead) > jnp.sum(free)
     if task.objective.traits.picks:  # they may be groups with no rows, if some rate or width lives
         shaping = free & ~task.objective.traits.find_linear().linear

@@ -14,16 +14,18 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
+from .._kernel import take
 from .._linalg import SMALL, dot
 from .._objective import Point
 from .._pytree import record, select, static
 from .._stopping import Scales
 from .._task import Task
-from . import lm
+from . import linear_part, lm
 from .base import Outcome, Proposal, Step
 
 _SCALINGS = 4
-_REVIVALS = 2
+# Multiples of a lost component's start, which may itself be where two rates met.
+_REVIVALS = 1, 1 / 2, 8
 _TICKS = 40
 
 
@@ -71,12 +73,13 @@ class Reviving(lm.LevenbergMarquardt):
 
         is_ending = proposal.stuck | proposal.nearness.close
         gives_up = is_trying & (is_ending | (search.ticks >= _TICKS) | (first & ~step.finite))
+        is_early, is_due = first & ~is_ending, is_ending | (search.ticks & 31 == 0)
         may_begin = jnp.where(
-            first & ~is_ending, state.scalings < _SCALINGS, is_ending & (state.revivals < _REVIVALS)
+            is_early, state.scalings < _SCALINGS, is_due & (state.revivals < len(_REVIVALS))
         )
         begins, seed = lax.cond(
             may_begin & ~is_trying,
-            lambda: select(is_ending, _revived(task, state), _scaled_down(task, now)),
+            lambda: select(is_early, _scaled_down(task, now), _revived(task, state, is_ending)),
             lambda: (False, now.x),
         )
 
@@ -84,7 +87,7 @@ class Reviving(lm.LevenbergMarquardt):
             paused, trial = state.paused
             resumed = state._replace(search=paused, origin=outcome.now, target=target + jnp.inf)
             fresh, goal = lm.LevenbergMarquardt.init(self, task), self._target(task, now)
-            counts = state.scalings + ~is_ending, state.revivals + is_ending
+            counts = state.scalings + is_early, state.revivals + ~is_early
             begun = State(fresh, now, (search, proposal.x), goal, *counts)
             return select(gives_up, (resumed, trial), (begun, task.feasible(seed)))
 
@@ -118,21 +121,21 @@ def _lost(task: Task, point: Point, scale: Array) -> Array:
     return jnp.where(faded.any(), faded, index == jnp.max(jnp.where(repeats, index, -1)))
 
 
-def _revived(task: Task, state: State) -> tuple[Array, Array]:
+def _revived(task: Task, state: State, is_ending: Array) -> tuple[Array, Array]:
     """Whether a component is lost, and a point with it back.
 
     The opening will fit the linear parameters: first with the signs of the start, then with any.
     """
     x, linear = state.origin.x, task.objective.traits.find_linear().linear
-    small = 1e-3 * jnp.sign(task.start) * jnp.abs(x)
-    # The start itself may be where two rates met.
-    sizes, shapes = select(state.revivals == 0, (small, task.start), (0 * small, task.start / 2))
+    sizes = jnp.where(state.revivals == 0, 1e-3 * jnp.sign(task.start) * jnp.abs(x), 0)
+    shapes = task.start * take(jnp.array(_REVIVALS, x.dtype), state.revivals)
     lost = _lost(task, state.origin, state.search.scale)
     seed = jnp.where(linear, sizes, jnp.where(lost, shapes, x))
     # Where the data are all 0, every component is meant to vanish.
     length = state.origin.linearised.length
     is_zero = length <= task.eps**2 * state.search.first_length
-    return lost.any() & ~is_zero & ~lm.is_exact(task, state.origin), seed
+    is_lost = lost.any() & (is_ending | linear_part.cancels(task, state.origin))
+    return is_lost & ~is_zero & ~lm.is_exact(task, state.origin), seed
 
 
 def _scaled_down(task: Task, point: Point) -> tuple[Array, Array]:
