@@ -16,10 +16,15 @@ def is_cpu() -> bool:
     return devices()[0].platform == "cpu"
 
 
-def exact_products() -> AbstractContextManager[Any]:
+def exact_precision() -> str | None:
     """A GPU rounds the factors of a float32 matrix product to 10 bits, unless told otherwise.
 
-    A CPU's default is exact, and any other setting loses its SIMD.
+    A CPU's default is exact, and any other setting loses its SIMD. Where there is a GPU, any trace
+    may come to run on it.
     """
-    chosen = jax.default_matmul_precision.value
-    return jax.default_matmul_precision(chosen or (None if is_cpu() else "highest"))
+    return None if jax.default_backend() == "cpu" else "highest"
+
+
+def exact_products() -> AbstractContextManager[Any]:
+    """For tracing a user's function, unless the user has chosen a precision."""
+    return jax.default_matmul_precision(jax.default_matmul_precision.value or exact_precision())

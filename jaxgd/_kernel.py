@@ -101,18 +101,15 @@ def fuse(fun: Callable[..., PyTree], *args: PyTree) -> PyTree:
 
 
 def _as_kernel(call: Callable[[list[Any]], list[Array]], inputs: list[Any]) -> list[Array]:
-    # JAX 0.10 aborts the process if a kernel has an input that it does not read. So this one reads
-    # an entry of each, and barriers keep XLA from folding an input in or dropping that reading.
+    # The request reaches the call through one of its results, so barriers keep that from being
+    # dropped. Without the one on the inputs, a batch of fits is up to a third slower.
     @jax.jit
-    def kernel(inputs: list[Array]) -> tuple[list[Array], Any]:
-        witness = sum(jnp.ravel(a)[0].real.astype(jnp.float32) for a in inputs)
-        # Reading first spares a copy of what is then written in place.
-        inputs, witness = lax.optimization_barrier((inputs, witness))
-        return call(inputs), witness
+    def kernel(inputs: list[Array]) -> tuple[list[Array], Array]:
+        return call(inputs), lax.optimization_barrier(jnp.float32(0))
 
-    outputs, witness = kernel(lax.optimization_barrier(inputs))
-    witness = set_xla_metadata(witness, xla_cpu_small_call="true", inlineable="false")
-    return lax.optimization_barrier((outputs, witness))[0]
+    outputs, carrier = kernel(lax.optimization_barrier(inputs))
+    carrier = set_xla_metadata(carrier, xla_cpu_small_call="true", inlineable="false")
+    return lax.optimization_barrier((outputs, carrier))[0]
 
 
 def take(tree: PyTree, index: Any) -> PyTree:

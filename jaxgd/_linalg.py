@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from . import _device
+from ._device import exact_precision
 from ._kernel import put, take
 
 _FEW = 4
@@ -41,7 +41,7 @@ def dot(a: Array, b: Array) -> Array:
         return _total(a * b)
     if max(*a.shape, *b.shape) <= TINY:
         return jnp.sum(a[:, None] * b, axis=0) if b.ndim == 2 else jnp.sum(a * b, axis=-1)
-    return jnp.matmul(a, b, precision="default" if _device.is_cpu() else "highest")
+    return jnp.matmul(a, b, precision=exact_precision() or "default")
 
 
 def length(x: Array) -> Array:

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import JaxprEqn
 
-from . import _device, _jaxpr
+from . import _jaxpr
 from ._kernel import REDUCTION_LIMIT
 from ._pytree import PyTree
 
@@ -23,7 +23,7 @@ _LARGE = 2**21
 
 def may_gain(eqn: JaxprEqn) -> bool:
     """Whether this equation, or its derivative, may have a faster form."""
-    if eqn.primitive.name != "dot_general" or not _device.is_cpu():
+    if eqn.primitive.name != "dot_general" or jax.default_backend() != "cpu":
         return False
     return _is_tiny(eqn) or max(map(_jaxpr.size, eqn.invars)) >= _LARGE
 

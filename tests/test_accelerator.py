@@ -23,6 +23,7 @@ def tiles(monkeypatch):
         seen.append((count, len(rows[0])))
         return chunk(fun, rows, count, mapped)
 
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     monkeypatch.setattr(_device, "is_cpu", lambda: False)
     monkeypatch.setattr(_engine, "solve_all", lambda *job: solve_all(*job[:3], False))
     monkeypatch.setattr(_chunks, "_TILE_BYTES", TILE_BYTES)
