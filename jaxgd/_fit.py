@@ -14,11 +14,12 @@ from ._arguments import explained
 from ._data import Discrete, discrete_types, refuse_misaligned
 from ._fit_result import FitResult
 from ._fitting import Fitting
+from ._gaps import clean_predictor
 from ._indices import call_with_indices, with_most_floats
 from ._loop import Solution
 from ._losses import check_loss
 from ._methods.lm import LevenbergMarquardt
-from ._observations import Observations, clean_predictor, shaped_like_y
+from ._observations import Observations, shaped_like_y
 from ._params import Parameters
 from ._precision import Precision
 from ._predictors import Model, explained_tuple, read_predictors
@@ -176,7 +177,7 @@ def build_job(
     if isinstance(settings.method, LevenbergMarquardt) and settings.tol is None:
         method = dataclasses.replace(settings.method, takes_last_step=not settings.history)
         job = dataclasses.replace(job, settings=dataclasses.replace(settings, method=method))
-    return job, (start, Model.of(model, start.tree, join_x(raw), read, types))
+    return job, (start, Model.of(model, start.tree, join_x(raw), data.y, read, types))
 
 
 def _require_enough_points(job: Fitting) -> None:

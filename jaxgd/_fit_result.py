@@ -1,10 +1,7 @@
 """What `fit` and `fit_many` return."""
 
-import functools
 import html
-import itertools
 import math
-import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -16,10 +13,10 @@ lazy import scipy.special
 from . import _covariance, _device, _precision
 from ._covariance import Errors
 from ._data import is_data, is_number
+from ._gaps import predicted_gaps
 from ._indices import call_with_indices
 from ._losses import Loss
 from ._objective import Squares, Traits
-from ._observations import by_row
 from ._params import Layout, flat_batch, is_flag, is_parameter, names
 from ._predictors import Model, each, paths, read_predictors
 from ._pytree import PyTree, is_traced, record, split, static
@@ -131,7 +128,7 @@ class FitResult:
             arrays, join_x = read_predictors(x, precision)
             found = paths(join_x(arrays))
             types = tuple(map(dict(self.model.discrete).get, found))
-            is_read = [path in self.model.reads for path in found]
+            rows = dict(zip(self.model.reads, self.model.rows))
 
             def model(params: PyTree, arrays: list[jax.Array]) -> jax.Array:
                 x = with_column_order(join_x(arrays), self.model.columns)
@@ -144,8 +141,11 @@ class FitResult:
                     params = join(layout.unflatten(vector))
                     y = call_with_indices(lambda x: model(params, x), arrays, types)
                     # A comparison or an index in the model would hide a gap.
-                    gaps = (by_row(a != a, y.shape) for a in itertools.compress(arrays, is_read))
-                    return jnp.where(functools.reduce(operator.or_, gaps, False), jnp.nan, y)
+                    gaps = False
+                    for path, leaf in zip(found, arrays):
+                        gaps |= path in rows and predicted_gaps(leaf, rows[path], y.shape)
+                    unknown = complex(np.nan, np.nan) if jnp.iscomplexobj(y) else np.nan
+                    return jnp.where(gaps, unknown, y)
 
                 vector = layout.flatten(leaves)
                 if not spread:

@@ -9,10 +9,11 @@ from jax import Array, lax
 
 from . import _covariance
 from ._bounds import Box
+from ._gaps import clean_predictor
 from ._linalg import every, length
 from ._losses import Loss, Poisson, Robust
 from ._objective import Point, Squares, Traits
-from ._observations import Observations, clean_predictor
+from ._observations import Observations
 from ._pytree import record, static
 from ._status import Status
 from ._task import Settings, Task

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import jax
 
 from ._data import Discrete, as_arrays, is_number
+from ._gaps import Rows
 from ._params import is_flag
 from ._precision import Precision
 from ._pytree import PyTree, is_array, record, split
@@ -19,6 +20,8 @@ class Model(NamedTuple):
 
     fun: Callable[..., Any]
     reads: tuple[Any, ...]
+    rows: tuple[Rows | None, ...]
+    """How each of them lines up with y."""
     discrete: tuple[tuple[Any, type], ...]
     """The paths of those that it needs as integers or booleans, and which."""
     columns: tuple[Any, ...]
@@ -28,13 +31,15 @@ class Model(NamedTuple):
 
     @classmethod
     def of(
-        cls, fun: Any, start: PyTree, x: PyTree, reads: Sequence[bool], types: Discrete
+        cls, fun: Any, start: PyTree, x: PyTree, y: Any, reads: Sequence[bool], types: Discrete
     ) -> Model:
         found = paths(x)
         read = tuple(itertools.compress(found, reads))
+        arrays = itertools.compress(filter(is_array, jax.tree.leaves(x)), reads)
+        rows = tuple(Rows.of(a.shape, y.shape) for a in arrays)
         discrete = tuple((path, to) for path, to in zip(found, types) if to)
         flag_dims = tuple(a.ndim for a in jax.tree.leaves(start) if is_flag(a))
-        return cls(fun, read, discrete, column_names(x), flag_dims)
+        return cls(fun, read, rows, discrete, column_names(x), flag_dims)
 
 
 def paths(x: PyTree) -> list[Any]:

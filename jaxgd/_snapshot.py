@@ -32,7 +32,7 @@ _PURE = {
     for module, names in ((builtins, _BUILTINS), (np, _NUMPY))
     for name in names.split()
 }
-_PLAIN = (type(None), bool, int, str, bytes, range, type(...), jax.ShapeDtypeStruct, np.dtype)
+_PLAIN = (type(None), bool, int, str, bytes, range, type(...), jax.ShapeDtypeStruct)
 
 
 class _Opaque(Exception):
@@ -65,7 +65,7 @@ class _Snapshot:
         kind: Any = type(value)
         if self.budget < 0 or isinstance(value, jax.core.Tracer):
             raise _Opaque
-        if isinstance(value, _PLAIN):
+        if kind in _PLAIN or isinstance(value, np.dtype):  # a subclass may have methods of its own
             return kind, value
         if kind in (float, complex):
             return kind, repr(value)
@@ -122,7 +122,7 @@ def _globals(code: types.CodeType) -> tuple[tuple[str, str | None], ...]:
         # A callback would go on using the very objects that the first trace saw.
         if this.opname == "IMPORT_NAME" or "callback" in str(this.argval):
             raise _Opaque
-        if this.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
+        if this.opname in ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"):
             reads_attribute = following.opname == "LOAD_ATTR"
             found.append((this.argval, following.argval if reads_attribute else None))
     for inner in code.co_consts:

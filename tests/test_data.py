@@ -167,6 +167,17 @@ def test_no_prediction_where_the_model_would_hide_a_gap(jump):
     assert np.isnan(f.band(new)).tolist() == [[False, True, False]] * 2
 
 
+def test_gaps_in_a_prediction_whose_axes_happen_to_be_alike():
+    x = np.random.default_rng(0).normal(size=(2, 20))
+    f = jaxgd.fit(lambda p, x: p[0] * x[0] + p[1] * x[1], x, 2 * x[0] + 3 * x[1], [1, 1])
+    assert_allclose(f.predict([[1, np.nan], [1, 1]]), [5, np.nan])
+    gains = np.array([[1], [2], [1j]])
+    f = jaxgd.fit(lambda p, x: p * gains * (x > 0), x[0], 2 * gains * (x[0] > 0), 1.0)
+    curves = f.predict([1, np.nan, -1])
+    for part in (np.real, np.imag):
+        assert_allclose(part(curves), part(gains) * [2, np.nan, 0])
+
+
 def test_frozendict_is_read_as_a_dict():
     start = {"slope": 0, "rest": frozendict(offset=0, flat=[0])}
 

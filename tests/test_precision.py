@@ -76,6 +76,24 @@ def test_changed_global_gives_the_new_answer_without_compiling(compilations, mon
     assert not compilations
 
 
+def test_global_behind_a_number_s_method_or_an_annotation_is_seen(monkeypatch):
+    class Mode(int):
+        def target(self):
+            return TARGET
+
+    def annotated(x):
+        class Spring:
+            rest: TARGET
+
+        return (x - Spring.__annotations__["rest"]) ** 2
+
+    mode = Mode()
+    funs = annotated, lambda x: (x - mode.target()) ** 2
+    for target in (2.0, 3.0):
+        monkeypatch.setitem(globals(), "TARGET", target)
+        assert_allclose([jaxgd.minimize(fun, 0.0).x for fun in funs], target)
+
+
 def test_data_changed_in_place_or_behind_an_object_is_seen():
     array, box, holder = np.ones(3), {"shift": [0.0]}, types.SimpleNamespace(shift=0.0)
     funs = (

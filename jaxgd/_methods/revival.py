@@ -1,9 +1,10 @@
 """Levenberg-Marquardt with further attempts, for a sum of components such as decays or peaks.
 
 Such a fit can end with one component lost: its rate has met another's or run off to infinity, or
-its amplitude is on a bound of 0. No small step brings it back. So it is put back at its start,
-with the others left where they are, and a search goes on from there. The run itself stays put
-until that search finds a lower point, and resumes if there is none.
+its amplitude is on a bound of 0. No small step brings it back. So it is put back at a multiple of
+its start, with the others left where they are, and a search goes on from there. The run itself
+stays put until that search finds a lower point, and resumes if there is none. Two terms that grow
+and cancel take a thousand steps to end, so they are not waited for.
 
 A start whose curve dwarfs the data loses components at once, since narrowing or moving one is a
 way to shrink it. There the attempt comes first, with the large terms scaled down.

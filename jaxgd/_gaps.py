@@ -1,0 +1,97 @@
+"""Which entries of y a gap in x belongs to."""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from ._params import broadcasts_to
+from ._pytree import is_traced
+
+
+class Rows(NamedTuple):
+    """How a leaf of x lines up with y, whatever their lengths."""
+
+    ndims: tuple[int, int]
+    axes: tuple[int, ...]
+    """The leaf's axes that run along those of y."""
+    leads: bool
+    """Whether they run along y's first axes, and not its last."""
+
+    @classmethod
+    def of(cls, leaf: tuple[int, ...], y: tuple[int, ...]) -> Rows | None:
+        axes = _row_axes(leaf, y)
+        if axes is None or _fits_both_ends(leaf, y):
+            return None
+        lengths = tuple(leaf[axis] for axis in axes)
+        leads = lengths == y[: len(axes)] or not broadcasts_to(lengths, y)
+        return cls((len(leaf), len(y)), axes, leads)
+
+    def in_y(self, flags: Any) -> Any:
+        """A mask of y, from one of the leaf."""
+        rows = flags.any(axis=tuple(axis for axis in range(flags.ndim) if axis not in self.axes))
+        return rows.reshape(rows.shape + (1,) * (self.ndims[1] - rows.ndim) * self.leads)
+
+
+def predicted_gaps(leaf: Any, rows: Rows | None, shape: tuple[int, ...]) -> Any:
+    """The entries of a prediction that a leaf's gaps belong to, by the `rows` that the fit saw.
+
+    The shapes of a prediction would mislead, as with two predictors at two points.
+    """
+    gaps = leaf != leaf
+    if rows and rows.ndims == (leaf.ndim, len(shape)):
+        gaps = rows.in_y(gaps)
+        return broadcasts_to(gaps.shape, shape) and gaps
+    return leaf.shape in ((), shape) and gaps
+
+
+def clean_predictor(x: Any, shape: tuple[int, ...], level: float = 1) -> tuple[Any, Any, Any]:
+    """Fill the gaps of one leaf of x with its largest value up to this `level` of its range.
+
+    Also returns the entries of y, which has this `shape`, where the leaf is missing or infinite.
+    """
+    xp = jnp if is_traced(x) else np
+    leaf, none = xp.asarray(x), np.False_
+    if xp is np and np.isfinite(leaf).all():
+        return x, none, none
+    rows = Rows.of(leaf.shape, shape)
+    if rows is None and not _fits_both_ends(leaf.shape, shape):
+        if xp is np and np.isnan(leaf).any():
+            raise ValueError(
+                f"x has NaN in an array of shape {leaf.shape}, which has no rows of y's {shape}"
+            )
+        return x, none, none
+    if rows is None:
+        if xp is np and np.isnan(leaf).any():
+            raise ValueError(
+                f"x has NaN in an array of shape {leaf.shape}, which could run along the first or "
+                f"the last axes of y's {shape}. Give it as many axes as y."
+            )
+        return x, none, ~xp.isfinite(leaf).all()
+    finite = xp.isfinite(leaf)
+
+    def largest(values: Any, allowed: Any) -> Any:
+        return xp.max(xp.where(allowed, values, -np.inf), axis=rows.axes, keepdims=True)
+
+    filler = largest(leaf.real, finite)
+    if level < 1:
+        least = -largest(-leaf.real, finite)
+        filler = largest(leaf.real, finite & (leaf.real <= least + level * (filler - least)))
+    filled = xp.where(finite, leaf, xp.where(xp.isfinite(filler), filler, 1))
+    return filled, rows.in_y(xp.isnan(leaf)), rows.in_y(xp.isinf(leaf))
+
+
+def _fits_both_ends(leaf: tuple[int, ...], y: tuple[int, ...]) -> bool:
+    return len(leaf) < len(y) and leaf == y[: len(leaf)] == y[-len(leaf) :]
+
+
+def _row_axes(leaf: tuple[int, ...], y: tuple[int, ...]) -> tuple[int, ...] | None:
+    """The axes of a leaf of x that run along those of y: its first, or else its last."""
+    if not leaf or not y:
+        return None
+    shared = min(len(leaf), len(y))
+    if leaf[:shared] == y[:shared] or broadcasts_to(leaf, y):
+        return tuple(range(shared))
+    if leaf[-len(y) :] == y:
+        return tuple(range(len(leaf) - len(y), len(leaf)))
+    return (0,) if leaf[0] == y[0] else None
