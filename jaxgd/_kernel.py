@@ -102,7 +102,7 @@ def fuse(fun: Callable[..., PyTree], *args: PyTree) -> PyTree:
 
 def _as_kernel(call: Callable[[list[Any]], list[Array]], inputs: list[Any]) -> list[Array]:
     # The request reaches the call through one of its results, so barriers keep that from being
-    # dropped. Without the one on the inputs, a batch of fits is up to a third slower.
+    # dropped. Without the one on the inputs, a batch of fits is slower.
     @jax.jit
     def kernel(inputs: list[Array]) -> tuple[list[Array], Array]:
         return call(inputs), lax.optimization_barrier(jnp.float32(0))

@@ -63,10 +63,8 @@ def is_retried(stage: Array, gain: Array, outcome: Outcome) -> Array:
 
 def cancels(task: Task, point: Point) -> Array:
     """Whether terms far outweigh their sum, as do two decays on the way to one rate."""
-    amplitudes, (_, norms, factor) = (
-        task.objective.traits.find_linear().amplitudes,
-        point.linearised,
-    )
+    amplitudes = task.objective.traits.find_linear().amplitudes
+    _, norms, factor = point.linearised
     if amplitudes.sum() < 2:
         return jnp.bool_(False)
     terms = amplitudes * point.x * norms
