@@ -477,10 +477,8 @@ def test_a_rise_and_a_decay_are_found_or_else_no_success(dtype):
     def model(p, t):
         return p[0] * jnp.exp(-p[1] * t) + p[2] * jnp.exp(-p[3] * t)
 
-    t, rates = (
-        np.linspace(0, 10, 100),
-        np.random.default_rng(0).uniform([0.1, 1.5], [0.6, 4], (100, 2)),
-    )
+    t = np.linspace(0, 10, 100)
+    rates = np.random.default_rng(0).uniform([0.1, 1.5], [0.6, 4], (100, 2))
     y = np.exp(-rates[:, :1] * t) - np.exp(-rates[:, 1:] * t)
 
     def outcome(start):

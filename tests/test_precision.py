@@ -76,7 +76,7 @@ def test_changed_global_gives_the_new_answer_without_compiling(compilations, mon
     assert not compilations
 
 
-def test_global_behind_a_number_s_method_or_an_annotation_is_seen(monkeypatch):
+def test_global_behind_a_subclass_of_int_or_an_annotation_is_seen(monkeypatch):
     class Mode(int):
         def target(self):
             return TARGET
