@@ -12,9 +12,9 @@ lazy import scipy.special
 
 from . import _covariance, _device, _precision
 from ._covariance import Errors
-from ._data import is_data, is_number
+from ._data import Discrete, discrete_types, is_data, is_number
 from ._gaps import predicted_gaps
-from ._indices import call_with_indices
+from ._indices import call_with_indices, with_most_floats
 from ._losses import Loss
 from ._objective import Squares, Traits
 from ._params import Layout, flat_batch, is_flag, is_parameter, names
@@ -128,6 +128,11 @@ class FitResult:
             arrays, join_x = read_predictors(x, precision)
             found = paths(join_x(arrays))
             types = tuple(map(dict(self.model.discrete).get, found))
+            # A gap makes floats of flags, though the fit may have seen only booleans.
+            floated = tuple(
+                bool if to is bool and a.dtype != bool else None
+                for a, to in zip(arrays, discrete_types(x))
+            )
             rows = dict(zip(self.model.reads, self.model.rows))
 
             def model(params: PyTree, arrays: list[jax.Array]) -> jax.Array:
@@ -139,7 +144,12 @@ class FitResult:
 
                 def curve(vector: jax.Array) -> jax.Array:
                     params = join(layout.unflatten(vector))
-                    y = call_with_indices(lambda x: model(params, x), arrays, types)
+
+                    def call(restored: Discrete) -> jax.Array:
+                        kinds = tuple(to or other for to, other in zip(types, restored))
+                        return call_with_indices(lambda x: model(params, x), arrays, kinds)
+
+                    y, _ = with_most_floats(call, floated)
                     # A comparison or an index in the model would hide a gap.
                     gaps = False
                     for path, leaf in zip(found, arrays):

@@ -41,8 +41,9 @@ def predicted_gaps(leaf: Any, rows: Rows | None, shape: tuple[int, ...]) -> Any:
     gaps = leaf != leaf
     if rows and rows.ndims == (leaf.ndim, len(shape)):
         gaps = rows.in_y(gaps)
-        return broadcasts_to(gaps.shape, shape) and gaps
-    return leaf.shape in ((), shape) and gaps
+    elif not (rows and rows.ndims[0] == rows.ndims[1]) and leaf.shape not in ((), shape):
+        return False  # only a leaf that went with y entry by entry is sure to broadcast like it
+    return broadcasts_to(gaps.shape, shape) and gaps
 
 
 def clean_predictor(x: Any, shape: tuple[int, ...], level: float = 1) -> tuple[Any, Any, Any]:

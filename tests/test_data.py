@@ -178,6 +178,15 @@ def test_gaps_in_a_prediction_whose_axes_happen_to_be_alike():
         assert_allclose(part(curves), part(gains) * [2, np.nan, 0])
 
 
+def test_missing_flag_on_a_grid_of_predictions():
+    t, on = np.arange(1.0, 7), np.arange(6) % 2 == 0
+    f = jaxgd.fit(lambda p, x: (p[0] * ~x[0] + p[1] * x[0]) * x[1], (on, t), (2 + on) * t, [1, 1])
+    flags = np.ma.array([True, False, False], mask=[False, True, False])
+    expected = np.outer([3, np.nan, 2], t[:2])
+    assert_allclose(f.predict((flags[:, None], t[:2])), expected)
+    assert_allclose(f.predict((flags, t[:2, None])), expected.T)
+
+
 def test_frozendict_is_read_as_a_dict():
     start = {"slope": 0, "rest": frozendict(offset=0, flat=[0])}
 
