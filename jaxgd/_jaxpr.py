@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Primitive, jaxprs_in_params
@@ -14,8 +15,8 @@ ELEMENTWISE = frozenset(
     """
     abs acos acosh add add_any and asin asinh atan atan2 atanh cbrt ceil clamp convert_element_type
     cos cosh digamma div eq erf erfc exp exp2 expm1 floor ge gt integer_pow is_finite le lgamma log
-    log1p logistic lt max min mul ne neg not one_minus_square or pow rem round rsqrt select_n
-    shift_right_arithmetic sign sin sinh sqrt square sub tan tanh xor
+    log1p logistic lt max min mul ne neg not one_minus_square or pow reduce_precision rem round
+    rsqrt select_n shift_right_arithmetic sign sin sinh sqrt square sub tan tanh xor
     """.split()  # noqa: SIM905
 )
 
@@ -63,6 +64,26 @@ def interpret(
     for eqn in jaxpr.eqns:
         values.update(zip(eqn.outvars, apply(eqn, list(map(read, eqn.invars)))))
     return list(map(read, jaxpr.outvars))
+
+
+def rewritten(
+    fun: Callable[[Any], Any], faster: Callable[[JaxprEqn], Callable[..., Any] | None]
+) -> Callable[[Any], Any]:
+    """`fun`, with the `faster` form of each equation that has one and depends on the argument."""
+
+    def run(x: Any) -> Any:
+        closed, shapes = jax.make_jaxpr(fun, return_shape=True)(x)
+        reached = set(map(id, downstream(closed.jaxpr, [True] * len(closed.in_avals))))
+
+        def apply(eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
+            if eqn.primitive.name == "jit":
+                return interpret(eqn.params["jaxpr"], operands, apply)
+            form = faster(eqn) if id(eqn) in reached else None
+            return [form(*operands)] if form else bind(eqn, operands)
+
+        return jax.tree.structure(shapes).unflatten(interpret(closed, jax.tree.leaves(x), apply))
+
+    return run
 
 
 def size(variable: Any) -> int:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from . import _gram, _jaxpr, _linalg, _products
+from . import _gram, _jaxpr, _linalg, _powers, _products
 from ._bounds import Box
 from ._columns import value_and_columns
 from ._linalg import Factor, dot, each_row, norm, reciprocal
@@ -29,6 +29,7 @@ class Traits(NamedTuple):
     reverse_only: bool
     takes_roots: bool
     has_slow_product: bool
+    has_slow_power: bool
     picks: bool
     """Whether it indexes or multiplies by a matrix, so that its data may leave parameters out."""
     find_linear: Callable[[], Linearity]
@@ -41,15 +42,23 @@ class Traits(NamedTuple):
         eqns = list(_jaxpr.downstream(jaxpr, sources))
         dtypes = {v.aval.dtype for eqn in eqns for v in eqn.outvars if _jaxpr.is_inexact(v.aval)}
         used = {eqn.primitive.name for eqn in eqns}
+        on_cpu = jax.default_backend() == "cpu"
         return cls(
             eps=max(float(jnp.finfo(dtype).eps) for dtype in {*dtypes, *layout.dtypes}),
             forward_only="while" in used and not used & {*_jaxpr.CUSTOM_RULES, "jaxgd_solve"},
             reverse_only="custom_vjp_call" in used,
             takes_roots=bool(used & {"pow", "sqrt", "cbrt"}),
-            has_slow_product=any(map(_products.may_gain, eqns)),
+            has_slow_product=on_cpu and any(map(_products.may_gain, eqns)),
+            has_slow_power=on_cpu and any(map(_powers.faster, eqns)),
             picks=bool(used & {"gather", "dot_general"}),
             find_linear=functools.cache(lambda: find_linear(fun, layout)),
         )
+
+    def with_fast_products(self, fun: Callable[[Array], Any]) -> Callable[[Array], Any]:
+        return _jaxpr.rewritten(fun, _products.faster) if self.has_slow_product else fun
+
+    def with_fast_powers(self, fun: Callable[[Array], Any]) -> Callable[[Array], Any]:
+        return _jaxpr.rewritten(fun, _powers.faster) if self.has_slow_power else fun
 
 
 class Linearisation(NamedTuple):
@@ -79,13 +88,11 @@ class Objective:
         self.traits = traits
 
     def evaluate(self, x: Array) -> Point:
+        fun = self.traits.with_fast_powers(self.value)
         if self.traits.forward_only:
-            grad, value = jax.jacfwd(lambda x: (self.value(x),) * 2, has_aux=True)(x)
+            grad, value = jax.jacfwd(lambda x: (fun(x),) * 2, has_aux=True)(x)
             return Point(x, value, grad)
-        return Point(x, *self._tuned(jax.value_and_grad(self.value))(x))
-
-    def _tuned(self, fun: Callable[[Array], Any]) -> Callable[[Array], Any]:
-        return _products.rewritten(fun) if self.traits.has_slow_product else fun
+        return Point(x, *self.traits.with_fast_products(jax.value_and_grad(fun))(x))
 
     def hessian_times(self, x: Array) -> Callable[[Array], Array]:
         def grad(x: Array) -> Array:
@@ -111,7 +118,8 @@ class Squares(Objective):
         if self.traits.reverse_only:
             return self.residual(x), jax.jacrev(self.residual)(x).T
         apart = compiled and len(x) <= _linalg.SMALL
-        residual = self._tuned(self.residual) if apart else self.residual
+        residual = self.traits.with_fast_powers(self.residual)
+        residual = self.traits.with_fast_products(residual) if apart else residual
         return value_and_columns(residual, x, self.traits.takes_roots, apart)
 
     def linearise(

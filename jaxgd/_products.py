@@ -4,18 +4,17 @@ A vector times a tall matrix, which is half the gradient of a regression, gets o
 product of two tiny matrices is a library call, which keeps the solver from being one kernel.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import JaxprEqn
 
 from . import _jaxpr
 from ._kernel import REDUCTION_LIMIT
-from ._pytree import PyTree
 
 # A smaller matrix stays in the cache, and one core is through with it before another has woken.
 _LARGE = 2**21
@@ -23,28 +22,15 @@ _LARGE = 2**21
 
 def may_gain(eqn: JaxprEqn) -> bool:
     """Whether this equation, or its derivative, may have a faster form."""
-    if eqn.primitive.name != "dot_general" or jax.default_backend() != "cpu":
-        return False
-    return _is_tiny(eqn) or max(map(_jaxpr.size, eqn.invars)) >= _LARGE
+    is_product = eqn.primitive.name == "dot_general"
+    return is_product and (_is_tiny(eqn) or max(map(_jaxpr.size, eqn.invars)) >= _LARGE)
 
 
-def rewritten(fun: Callable[[PyTree], PyTree]) -> Callable[[PyTree], PyTree]:
-    def run(x: PyTree) -> PyTree:
-        closed, shapes = jax.make_jaxpr(fun, return_shape=True)(x)
-        outputs = _jaxpr.interpret(closed, jax.tree.leaves(x), _apply)
-        return jax.tree.structure(shapes).unflatten(outputs)
-
-    return run
-
-
-def _apply(eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
-    if eqn.primitive.name == "jit":
-        return _jaxpr.interpret(eqn.params["jaxpr"], operands, _apply)
-    if may_gain(eqn) and len({v.aval.dtype for v in (*eqn.invars, *eqn.outvars)}) == 1:
-        product = _as_sum(eqn, *operands) if _is_tiny(eqn) else _in_blocks(eqn, *operands)
-        if product is not None:
-            return [product]
-    return _jaxpr.bind(eqn, operands)
+def faster(eqn: JaxprEqn) -> Callable[..., Array] | None:
+    """A function to call on this equation's operands in its place, if there is one."""
+    if not may_gain(eqn) or len({v.aval.dtype for v in (*eqn.invars, *eqn.outvars)}) > 1:
+        return None
+    return functools.partial(_as_sum if _is_tiny(eqn) else _in_blocks, eqn)
 
 
 def _is_tiny(eqn: JaxprEqn) -> bool:
@@ -65,13 +51,13 @@ def _as_sum(eqn: JaxprEqn, left: Array, right: Array) -> Array:
     return jnp.sum(left[..., None] * right[:, :, None], axis=1).reshape(eqn.outvars[0].aval.shape)
 
 
-def _in_blocks(eqn: JaxprEqn, *operands: Array) -> Array | None:
+def _in_blocks(eqn: JaxprEqn, *operands: Array) -> Array:
     """XLA shares a batch of products between the cores. Uneven blocks would need a copy."""
     vector, matrix = sorted(operands, key=jnp.ndim)
     rows, contracted = len(matrix), eqn.params["dimension_numbers"][0]
     blocks = next((count for count in (4, 5, 6, 7, 8, 3, 2) if rows % count == 0), 0)
     is_tall = (vector.ndim, matrix.ndim) == (1, 2) and rows >= 8 * matrix.shape[1]
     if not (blocks and is_tall and contracted == ((0,), (0,))):
-        return None
+        return _jaxpr.bind(eqn, operands)[0]
     pieces = vector.reshape(blocks, -1), matrix.reshape(blocks, rows // blocks, -1)
     return jnp.einsum("bi,bij->bj", *pieces, precision=eqn.params["precision"]).sum(0)

@@ -180,7 +180,7 @@ def _hoist(closed: ClosedJaxpr) -> tuple[Jaxpr, list[Any]]:
         if not isinstance(atom, Literal) or not _jaxpr.is_inexact(atom.aval):
             return atom
         if is_exponent and np.isreal(atom.val) and (2 * atom.val).real % 1 == 0:
-            return atom  # XLA has fast forms for these powers, if it can see them
+            return atom  # these powers have fast forms, if they can be seen
         inputs.append(Var(atom.aval))
         constants.append(np.asarray(atom.val, atom.aval.dtype))
         return inputs[-1]

@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose
 from problems import rosenbrock
 
 import jaxgd
-from jaxgd import _gram, _kernel, _products, _scalars, _simd
+from jaxgd import _gram, _jaxpr, _kernel, _products, _scalars, _simd
 
 FUNCTIONS = {
     "slices": lambda a: (a[::-1, 1:], a.T.reshape(2, 3), a[1, ::2], jnp.split(a, [1], axis=1), *a),
@@ -87,7 +87,7 @@ def test_gram_matches_numpy(n, m, dtype):
 )
 def test_rewritten_products_match_numpy(subscripts, shapes):
     arrays = list(map(np.random.default_rng(0).standard_normal, shapes))
-    product = _products.rewritten(lambda arrays: jnp.einsum(subscripts, *arrays))
+    product = _jaxpr.rewritten(lambda arrays: jnp.einsum(subscripts, *arrays), _products.faster)
     assert_allclose(product(arrays), np.einsum(subscripts, *arrays), atol=1e-10, strict=True)
     assert str(jax.make_jaxpr(product)(arrays)).count("reduce_sum") == 1
 
