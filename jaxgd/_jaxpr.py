@@ -11,12 +11,18 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Primitive, ja
 
 CUSTOM_RULES = frozenset({"custom_jvp_call", "custom_vjp_call"})
 
-ELEMENTWISE = frozenset(
+# Elementwise operations that are single instructions, and those that JAX may compute as it likes.
+ARITHMETIC = frozenset(
     """
-    abs acos acosh add add_any and asin asinh atan atan2 atanh cbrt ceil clamp convert_element_type
-    cos cosh digamma div eq erf erfc exp exp2 expm1 floor ge gt integer_pow is_finite le lgamma log
-    log1p logistic lt max min mul ne neg not one_minus_square or pow reduce_precision rem round
-    rsqrt select_n shift_right_arithmetic sign sin sinh sqrt square sub tan tanh xor
+    abs add add_any and ceil clamp convert_element_type div eq floor ge gt integer_pow is_finite le
+    lt max min mul ne neg not one_minus_square or reduce_precision rem round rsqrt select_n
+    shift_right_arithmetic sign sqrt square sub xor
+    """.split()  # noqa: SIM905
+)
+FUNCTIONS = frozenset(
+    """
+    acos acosh asin asinh atan atan2 atanh cbrt cos cosh digamma erf erfc exp exp2 expm1 lgamma log
+    log1p logistic pow sin sinh tan tanh
     """.split()  # noqa: SIM905
 )
 

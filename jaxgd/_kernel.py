@@ -4,8 +4,10 @@ Otherwise each of its operations is dispatched on its own, which costs more than
 arithmetic. XLA does this by itself only for much smaller loops than a solver's.
 """
 
+import dataclasses
+import functools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
@@ -31,11 +33,11 @@ _PLAIN_OPERATIONS = frozenset(
     multiply negate not or pad power real reduce reduce_window remainder reshape return reverse
     round_nearest_afz round_nearest_even rsqrt select shift_left shift_right_arithmetic
     shift_right_logical sign sine slice sqrt subtract tan tanh transpose while xor
-    bessel_i1e digamma erf erf_inv erfc fma lgamma optimization_barrier polygamma result_accuracy
-    result_accuracy_mode square zeta
+    acos acosh asin asinh atan atanh bessel_i1e cosh digamma erf erf_inv erfc exp2 fma lgamma
+    optimization_barrier polygamma result_accuracy result_accuracy_mode sinh square zeta
     """.split()  # noqa: SIM905
 )
-_INLINE = _jaxpr.ELEMENTWISE.union(
+_INLINE = _jaxpr.ARITHMETIC.union(
     MOVES,
     _jaxpr.CUSTOM_RULES,
     """
@@ -51,16 +53,14 @@ COMPILER_OPTIONS: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
 
 
 def fits_one_kernel(jaxpr: Jaxpr) -> bool:
-    others = {
-        (eqn.primitive, _jaxpr.frozen(eqn.params), *(v.aval for v in eqn.invars)): eqn
-        for eqn in _jaxpr.equations(jaxpr)
-        if eqn.primitive.name not in _INLINE
-    }
-    return not jaxpr.effects and all(map(_is_inline, others.values()))
+    return not jaxpr.effects and all(map(is_inline, _jaxpr.equations(jaxpr)))
 
 
-def _is_inline(eqn: JaxprEqn) -> bool:
+def is_inline(eqn: JaxprEqn) -> bool:
+    """Whether XLA writes code for this operation, and calls no library."""
     name, sizes = eqn.primitive.name, [_jaxpr.size(v) for v in eqn.invars]
+    if name in _INLINE:
+        return True
     if name in _REDUCTIONS:
         return sizes[0] < REDUCTION_LIMIT
     if name == "dot_general":
@@ -69,13 +69,22 @@ def _is_inline(eqn: JaxprEqn) -> bool:
         is_real = all(v.aval.dtype.name in ("float32", "float64") for v in eqn.invars)
         is_small = is_real and ranks in ([1, 1], [1, 2]) and max(sizes) <= _ARRAY_LIMIT
         return is_small or not contracted  # which makes it a plain product
-    if max(sizes, default=0) >= REDUCTION_LIMIT:
+    if name not in _jaxpr.FUNCTIONS and max(sizes, default=0) >= REDUCTION_LIMIT:
         return False
-    return name.startswith("scatter") or _lowers_to_loops(eqn)
+    kind = eqn.primitive, _jaxpr.frozen(eqn.params), *(v.aval for v in eqn.invars)
+    return name.startswith("scatter") or _lowers_to_loops(_Operation(kind, eqn))
 
 
-def _lowers_to_loops(eqn: JaxprEqn) -> bool:
-    """Each version of JAX has new primitives, but they are all made of the same few operations."""
+@dataclasses.dataclass(frozen=True)
+class _Operation:
+    kind: Hashable
+    example: JaxprEqn = dataclasses.field(compare=False)
+
+
+@functools.lru_cache(maxsize=256)
+def _lowers_to_loops(operation: _Operation) -> bool:
+    """Each version of JAX has new primitives, and hands some of the old ones to library code."""
+    eqn = operation.example
     shapes = [jax.ShapeDtypeStruct(v.aval.shape, v.aval.dtype) for v in eqn.invars]
     try:
         traced = jax.jit(lambda *operands: _jaxpr.bind(eqn, operands)).trace(*shapes)

@@ -95,17 +95,22 @@ def _blank_entries(like: Any) -> _simd.Entries:
 def _gains_from_vmap(structure: PyTreeDef, one: list[Any], varies: tuple[bool, ...]) -> bool:
     """It reads a large shared matrix only once, and spreads the cost of dispatching operations."""
 
-    def evaluate(leaves: list[Any]) -> Point:
-        task = structure.unflatten(leaves).task()
-        return task.objective.evaluate(task.start)
+    def evaluate(x: Array, leaves: list[Any]) -> Point:
+        return structure.unflatten(leaves).task().objective.evaluate(x)
 
-    stacked = [a.update(shape=(WIDTH, *a.shape)) if v else a for a, v in zip(one, varies)]
-    mapped = jax.vmap(evaluate, ([0 if flag else None for flag in varies],), axis_size=WIDTH)
-    alone = jax.make_jaxpr(evaluate)(one).jaxpr
-    work, size = _jaxpr.work(alone), structure.unflatten(one).settings.layout.size
-    if work > 50_000:
-        return _jaxpr.work(jax.make_jaxpr(mapped)(stacked).jaxpr) < WIDTH / 4 * work
-    return work < 10_000 and size <= 32 and not _kernel.fits_one_kernel(alone)
+    layout = structure.unflatten(one).settings.layout
+    x = jax.ShapeDtypeStruct((layout.size,), layout.dtype)
+    alone = jax.make_jaxpr(evaluate)(x, one).jaxpr
+    if (work := _jaxpr.work(alone)) > 50_000:
+        axes = [0 if flag else None for flag in varies]
+        stacked = [a.update(shape=(WIDTH, *a.shape)) if v else a for a, v in zip(one, varies)]
+        mapped = jax.make_jaxpr(jax.vmap(evaluate, (0, axes)))
+        return (
+            _jaxpr.work(mapped(x.update(shape=(WIDTH, *x.shape)), stacked).jaxpr) < WIDTH / 4 * work
+        )
+    # What depends on the data alone is computed before the loop.
+    in_loop = _jaxpr.downstream(alone, [True, *[False] * len(one)])
+    return work < 10_000 and layout.size <= 32 and not all(map(_kernel.is_inline, in_loop))
 
 
 def solve(

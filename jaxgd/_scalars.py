@@ -14,7 +14,7 @@ import numpy as np
 from jax import lax
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Primitive
 
-from . import _jaxpr
+from . import _jaxpr, _kernel
 from ._linalg import root
 from ._moves import MOVES
 
@@ -146,7 +146,8 @@ class Graph:
             starts = [a.item().constant for a in arrays[len(arrays) - count :]]
             if None not in starts:
                 return MOVES[name](*arrays[: len(arrays) - count], *starts, **params)
-        if name in _jaxpr.ELEMENTWISE:
+        # A library call in the lanes' loop would abort the process.
+        if name in _jaxpr.ARITHMETIC or (name in _jaxpr.FUNCTIONS and _kernel.is_inline(eqn)):
             primitive = lax.add_p if name == "add_any" else eqn.primitive
             return [self._map(primitive, eqn.outvars[0].aval.dtype, *arrays, **params)]
         if name in _FOLDS:

@@ -1,10 +1,14 @@
 """The fast forms of a batch give what the plain forms give."""
 
+import contextlib
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.optimize
+import scipy.stats
 from jax import lax
 from numpy.testing import assert_allclose
 from problems import rosenbrock
@@ -185,3 +189,29 @@ def test_the_largest_problems_in_lanes_reach_their_minimum(n, dtype):
     runs = jaxgd.batch(solve)(centres)
     assert runs.success.all()
     assert_allclose(2 * runs.x, np.sin(centres - runs.x), atol=np.finfo(dtype).eps ** 0.45)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_every_function_runs_in_lanes_or_is_refused(dtype):
+    def apply(name, a):
+        return getattr(lax, name)(*[a + (name == "acosh")] * (2 if name in ("atan2", "pow") else 1))
+
+    rows, taken = np.random.default_rng(0).uniform(0.1, 0.9, 16).astype(dtype), set()
+    with jax.enable_x64(dtype == "float64"):
+        for name in _jaxpr.FUNCTIONS:
+            with contextlib.suppress(_scalars.UnsuitableError):
+                mapped = _simd.over_lanes(functools.partial(apply, name), rows[0])
+                results = _simd.as_array(jax.jit(mapped)(jnp.ones(16, bool), rows))
+                assert_allclose(results, apply(name, rows), rtol=1e-5)
+                taken.add(name)
+    assert taken >= _jaxpr.FUNCTIONS - {"digamma", "lgamma"}
+
+
+def test_a_batch_of_tiny_gamma_likelihoods_matches_scipy():
+    def cost(p, sample):
+        return -jax.scipy.stats.gamma.logpdf(sample, jnp.exp(p[0]), scale=jnp.exp(p[1])).sum()
+
+    samples = np.random.default_rng(0).gamma(3, 2, (20, 6))
+    runs = jaxgd.batch(lambda sample: jaxgd.minimize(cost, np.zeros(2), (sample,)))(samples)
+    truth = [scipy.stats.gamma.fit(sample, floc=0)[::2] for sample in samples]
+    assert_allclose(np.exp(runs.x), truth, rtol=1e-6)
