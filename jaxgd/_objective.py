@@ -175,7 +175,10 @@ def _by_cholesky(
 
 def as_real_vector(residuals: Array) -> Array:
     flat = jnp.ravel(residuals)
-    return jnp.concatenate([flat.real, flat.imag]) if jnp.iscomplexobj(flat) else flat
+    if not jnp.iscomplexobj(flat):
+        return flat
+    flat = lax.optimization_barrier(flat)  # or XLA evaluates the model for each part
+    return jnp.concatenate([flat.real, flat.imag])
 
 
 def _weighted_rows(
