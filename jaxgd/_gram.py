@@ -1,9 +1,13 @@
 """JᵀJ, which is most of a fit's work beside the model, in the form that XLA runs fastest."""
 
+from collections.abc import Callable
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.extend.core import JaxprEqn
 
+from . import _jaxpr
 from ._linalg import TINY, dot, each_row, stack
 
 type Rows = list[Array] | Array
@@ -28,6 +32,13 @@ def gram(rows: Rows, extra: list[Array]) -> tuple[Array, Rows, list[Array]]:
         return each_row(lambda row: dot(matrix, row), matrix), matrix, extra
     vectors = _computed_together(rows + extra)
     return _in_blocks(vectors[:n]), vectors[:n], vectors[n:]
+
+
+def joined_apart(eqn: JaxprEqn) -> Callable[..., Array] | None:
+    """Fused with what makes its pieces, a model's `stack` of curves keeps all that from SIMD."""
+    if eqn.primitive.name in ("concatenate", "stack") and max(map(_jaxpr.size, eqn.invars)) > TINY:
+        return lambda *pieces: _jaxpr.bind(eqn, list(map(lax.optimization_barrier, pieces)))[0]
+    return None
 
 
 def _computed_together(vectors: list[Array]) -> list[Array]:

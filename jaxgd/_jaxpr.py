@@ -9,6 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Primitive, jaxprs_in_params
 
+# For an equation, a function to call on its operands in its place, if there is a faster one.
+type Rule = Callable[[JaxprEqn], Callable[..., Any] | None]
+
 CUSTOM_RULES = frozenset({"custom_jvp_call", "custom_vjp_call"})
 
 # Elementwise operations that are single instructions, and those that JAX may compute as it likes.
@@ -72,10 +75,8 @@ def interpret(
     return list(map(read, jaxpr.outvars))
 
 
-def rewritten(
-    fun: Callable[[Any], Any], faster: Callable[[JaxprEqn], Callable[..., Any] | None]
-) -> Callable[[Any], Any]:
-    """`fun`, with the `faster` form of each equation that has one and depends on the argument."""
+def rewritten(fun: Callable[[Any], Any], *rules: Rule) -> Callable[[Any], Any]:
+    """`fun`, with the rules applied to the equations that depend on its argument."""
 
     def run(x: Any) -> Any:
         closed, shapes = jax.make_jaxpr(fun, return_shape=True)(x)
@@ -84,7 +85,7 @@ def rewritten(
         def apply(eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
             if eqn.primitive.name == "jit":
                 return interpret(eqn.params["jaxpr"], operands, apply)
-            form = faster(eqn) if id(eqn) in reached else None
+            form = id(eqn) in reached and next(filter(None, (rule(eqn) for rule in rules)), None)
             return [form(*operands)] if form else bind(eqn, operands)
 
         return jax.tree.structure(shapes).unflatten(interpret(closed, jax.tree.leaves(x), apply))

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.extend.core import JaxprEqn
 
 from . import _gram, _jaxpr, _linalg, _powers, _products
 from ._bounds import Box
@@ -28,8 +29,7 @@ class Traits(NamedTuple):
     forward_only: bool
     reverse_only: bool
     takes_roots: bool
-    has_slow_product: bool
-    has_slow_power: bool
+    has_slow_operation: bool
     picks: bool
     """Whether it indexes or multiplies by a matrix, so that its data may leave parameters out."""
     find_linear: Callable[[], Linearity]
@@ -42,23 +42,22 @@ class Traits(NamedTuple):
         eqns = list(_jaxpr.downstream(jaxpr, sources))
         dtypes = {v.aval.dtype for eqn in eqns for v in eqn.outvars if _jaxpr.is_inexact(v.aval)}
         used = {eqn.primitive.name for eqn in eqns}
-        on_cpu = jax.default_backend() == "cpu"
         return cls(
             eps=max(float(jnp.finfo(dtype).eps) for dtype in {*dtypes, *layout.dtypes}),
             forward_only="while" in used and not used & {*_jaxpr.CUSTOM_RULES, "jaxgd_solve"},
             reverse_only="custom_vjp_call" in used,
             takes_roots=bool(used & {"pow", "sqrt", "cbrt"}),
-            has_slow_product=on_cpu and any(map(_products.may_gain, eqns)),
-            has_slow_power=on_cpu and any(map(_powers.faster, eqns)),
+            has_slow_operation=jax.default_backend() == "cpu" and any(map(_may_gain, eqns)),
             picks=bool(used & {"gather", "dot_general"}),
             find_linear=functools.cache(lambda: find_linear(fun, layout)),
         )
 
-    def with_fast_products(self, fun: Callable[[Array], Any]) -> Callable[[Array], Any]:
-        return _jaxpr.rewritten(fun, _products.faster) if self.has_slow_product else fun
+    def tuned(self, fun: Callable[[Array], Any], *rules: _jaxpr.Rule) -> Callable[[Array], Any]:
+        return _jaxpr.rewritten(fun, *rules) if self.has_slow_operation else fun
 
-    def with_fast_powers(self, fun: Callable[[Array], Any]) -> Callable[[Array], Any]:
-        return _jaxpr.rewritten(fun, _powers.faster) if self.has_slow_power else fun
+
+def _may_gain(eqn: JaxprEqn) -> bool:
+    return bool(_products.may_gain(eqn) or _powers.faster(eqn) or _gram.joined_apart(eqn))
 
 
 class Linearisation(NamedTuple):
@@ -88,11 +87,11 @@ class Objective:
         self.traits = traits
 
     def evaluate(self, x: Array) -> Point:
-        fun = self.traits.with_fast_powers(self.value)
+        fun = self.traits.tuned(self.value, _powers.faster)
         if self.traits.forward_only:
             grad, value = jax.jacfwd(lambda x: (fun(x),) * 2, has_aux=True)(x)
             return Point(x, value, grad)
-        return Point(x, *self.traits.with_fast_products(jax.value_and_grad(fun))(x))
+        return Point(x, *self.traits.tuned(jax.value_and_grad(fun), _products.faster)(x))
 
     def hessian_times(self, x: Array) -> Callable[[Array], Array]:
         def grad(x: Array) -> Array:
@@ -118,8 +117,8 @@ class Squares(Objective):
         if self.traits.reverse_only:
             return self.residual(x), jax.jacrev(self.residual)(x).T
         apart = compiled and len(x) <= _linalg.SMALL
-        residual = self.traits.with_fast_powers(self.residual)
-        residual = self.traits.with_fast_products(residual) if apart else residual
+        for_columns = (_products.faster, _gram.joined_apart) if apart else ()
+        residual = self.traits.tuned(self.residual, _powers.faster, *for_columns)
         return value_and_columns(residual, x, self.traits.takes_roots, apart)
 
     def linearise(

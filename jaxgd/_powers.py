@@ -22,7 +22,6 @@ _MOST_FACTORS = 12
 
 
 def faster(eqn: JaxprEqn) -> Callable[..., Array] | None:
-    """A function to call on this equation's operands in its place, if there is one."""
     dtypes = eqn.primitive.name == "pow" and {v.aval.dtype.name for v in eqn.invars}
     if dtypes not in ({"float32"}, {"float64"}):
         return None

@@ -27,7 +27,6 @@ def may_gain(eqn: JaxprEqn) -> bool:
 
 
 def faster(eqn: JaxprEqn) -> Callable[..., Array] | None:
-    """A function to call on this equation's operands in its place, if there is one."""
     if not may_gain(eqn) or len({v.aval.dtype for v in (*eqn.invars, *eqn.outvars)}) > 1:
         return None
     return functools.partial(_as_sum if _is_tiny(eqn) else _in_blocks, eqn)
