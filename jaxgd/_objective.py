@@ -117,8 +117,8 @@ class Squares(Objective):
         if self.traits.reverse_only:
             return self.residual(x), jax.jacrev(self.residual)(x).T
         apart = compiled and len(x) <= _linalg.SMALL
-        for_columns = (_products.faster, _gram.joined_apart) if apart else ()
-        residual = self.traits.tuned(self.residual, _powers.faster, *for_columns)
+        rules = _powers.faster, _products.faster, _gram.joined_apart
+        residual = self.traits.tuned(self.residual, *rules) if apart else self.residual
         return value_and_columns(residual, x, self.traits.takes_roots, apart)
 
     def linearise(
