@@ -215,3 +215,17 @@ def test_a_batch_of_tiny_gamma_likelihoods_matches_scipy():
     runs = jaxgd.batch(lambda sample: jaxgd.minimize(cost, np.zeros(2), (sample,)))(samples)
     truth = [scipy.stats.gamma.fit(sample, floc=0)[::2] for sample in samples]
     assert_allclose(np.exp(runs.x), truth, rtol=1e-6)
+
+
+def test_fits_of_stacked_curves_match_scipy():
+    def quadratures(p, t, xp=jnp):
+        return p[0] * xp.exp(-p[1] * t) * xp.stack([xp.cos(p[2] * t), xp.sin(p[2] * t)])
+
+    t, start = np.linspace(0, 4, 30), np.array([5, 0.4, 2])
+    y = np.random.default_rng(0).normal(quadratures(1.1 * start, t, np), 0.1, (20, 2, 30))
+    f = jaxgd.fit_many(quadratures, t, y, start)
+    truth, cov = scipy.optimize.curve_fit(
+        lambda t, *p: quadratures(p, t, np).ravel(), t, y[7].ravel(), start, xtol=1e-12
+    )
+    assert_allclose(f.params[7], truth, rtol=1e-6)
+    assert_allclose(f.cov[7], cov, rtol=1e-3, atol=1e-9)
