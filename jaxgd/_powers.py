@@ -47,13 +47,18 @@ def _power_of_root_jvp(halves: int, primals: Any, tangents: Any) -> tuple[Array,
 @jax.custom_jvp
 def _power(x: Array, y: Array) -> Array:
     """exp(y·log x), corrected for the rounding of log x, which would depend on the units of x."""
-    log, head = _first_half(jnp.log(jnp.abs(x))), _first_half(y)
+    log, head = jnp.where(x == 0, -jnp.inf, _first_half(_log_size(x))), _first_half(y)
     excess = _if_small(jnp.abs(x) * jnp.exp(-log) - 1)
     rest = _if_small((y - head) * log + y * excess * (1 - excess * (1 / 2 - excess / 3)))
     size = jnp.exp(head * log) * (1 + rest * (1 + rest * (1 / 2 + rest / 6)))
     size = jnp.where((y == 0) | (jnp.abs(x) == 1), 1, size)
     is_whole, is_even = jnp.floor(y) == y, 2 * jnp.floor(y / 2) == y
     return jnp.where((x < 0) & ~is_even, jnp.where(is_whole, -size, jnp.nan), size)
+
+
+def _log_size(x: Array) -> Array:
+    """log |x|, but 0 at 0, where even an unused logarithm would spoil reverse mode."""
+    return jnp.log(jnp.where(x == 0, 1, jnp.abs(x)))
 
 
 def _first_half(a: Array) -> Array:
@@ -74,6 +79,5 @@ def _power_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
     if not isinstance(dx, SymbolicZero):
         terms.append(dx * (y * _power(x, y - 1)))
     if not isinstance(dy, SymbolicZero):
-        log = jnp.where(x > 0, jnp.log(jnp.abs(x)), jnp.where(x == 0, 0, jnp.nan))
-        terms.append(dy * (log * value))
+        terms.append(dy * (jnp.where(x < 0, jnp.nan, _log_size(x)) * value))
     return value, functools.reduce(lax.add, terms)

@@ -80,3 +80,14 @@ def test_a_batch_of_hill_curves_matches_scipy():
     assert f.success.all()
     assert_allclose(f.params[7], start * truth, rtol=1e-6)
     assert_allclose(f.stderr[7], start * np.diag(cov) ** 0.5, rtol=1e-4)
+
+
+@pytest.mark.usefixtures("x64")
+def test_reverse_mode_passes_through_a_fitted_power_of_zero():
+    t = np.linspace(0, 4, 30)
+    y = np.random.default_rng(0).normal(np.exp(-((t / 2) ** 2.6)), 0.02)
+
+    def shape(scale):
+        return jaxgd.fit(lambda k, t: jnp.exp(-((t / scale) ** k)), t, y, 2.5).params
+
+    assert_allclose(jax.grad(shape)(2.0), (shape(2.0001) - shape(1.9999)) / 2e-4, rtol=1e-4)
