@@ -21,6 +21,7 @@ from .base import Method, Outcome, Proposal, Step
 
 EARLY = 20
 _LAST_STEP = 100
+_LEAP = 10
 
 
 class State(NamedTuple):
@@ -71,7 +72,8 @@ class LevenbergMarquardt(Method):
         # The first long steps choose the basin, so they must be ones that the model foresaw.
         is_bold = (state.ticks < EARLY) & (state.predicted > 0.01)
         is_foreseen = jnp.where(is_bold, ratio > 0.6, trust_region.is_acceptable(ratio))
-        return linear_part.allows(state.stage, state.predicted, ratio, is_foreseen)
+        is_allowed = linear_part.allows(state.stage, state.predicted, ratio, is_foreseen)
+        return is_allowed & ~_has_leapt(state, step)
 
     def is_idle(self, task: Task, step: Step, scales: Scales) -> Array:
         return jnp.abs(step.trial.linearised.length - step.before.linearised.length) <= _rounding(
@@ -90,7 +92,8 @@ class LevenbergMarquardt(Method):
     def propose(self, task: Task, state: State, outcome: Outcome) -> tuple[State, Proposal]:
         now, step = outcome.now, outcome.step
         length, norms, _ = now.linearised
-        scale = jnp.maximum(state.scale, norms)
+        seen = jnp.where(_has_leapt(state, step), step.trial.linearised.norms, norms)
+        scale = jnp.maximum(state.scale, seen)
         first_length = jnp.where(outcome.first, length, state.first_length)
         ratio = jnp.where(outcome.accepted, _agreement(task, state, step), jnp.nan)
         radius = trust_region.resize(state.radius, state.distance, ratio)
@@ -120,7 +123,9 @@ class LevenbergMarquardt(Method):
         rank = jnp.maximum(rank, state.rank)
         near = _nearness(task, now, share, slack, first_length)
         blind = lax.cond(
-            near.close, lambda: _is_blind(task, now, scale, rank, radius), lambda: False
+            near.close,
+            lambda: _is_blind(task, now, scale, rank, radius) | _is_adrift(task, now, first_length),
+            lambda: False,
         )
         stuck = (outcome.scales.idle >= 20) | (blind & near.settled)
         stuck |= ~outcome.accepted & ~(radius > task.eps * _rounding(task, now))
@@ -129,6 +134,16 @@ class LevenbergMarquardt(Method):
             scale, rank, radius, distance, predicted, share, first_length, correcting, ticks, stage
         )
         return state, Proposal(x, near.provided(~blind), stuck)
+
+
+def _has_leapt(state: State, step: Step) -> Array:
+    """Whether a step that gained was far longer than meant, by the columns at its end.
+
+    The angle of a round ellipse has a column of mere rounding, which would send it to 1e15.
+    """
+    meant = state.distance + step.before.linearised.length
+    moved = dot(jnp.abs(step.delta), step.trial.linearised.norms)
+    return (step.rise < 0) & (moved > _LEAP * len(step.delta) ** 0.5 * meant)
 
 
 def _room(state: State, outcome: Outcome) -> Array:
@@ -230,6 +245,13 @@ def _is_blind(task: Task, now: Point, scale: Array, rank: Array, radius: Array) 
     if task.box:  # an amplitude on its bound of 0 rightly switches off the other parameters
         blind &= ~jnp.any(free & task.box.touches(now.x))
     return blind & ~is_exact(task, now)
+
+
+def _is_adrift(task: Task, now: Point, first_length: Array) -> Array:
+    """Whether a parameter went so far, while it had no effect, that it has lost half its digits."""
+    norms, shaping = now.linearised.norms, ~task.objective.traits.find_linear().linear
+    travel = dot(shaping * jnp.abs(now.x - task.start), norms)
+    return travel * task.eps**0.5 > first_length + dot(jnp.abs(task.start), norms)
 
 
 def is_exact(task: Task, point: Point) -> Array:
