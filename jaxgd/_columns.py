@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
 
-from ._jaxpr import bind
+from ._jaxpr import bind, rewritten
 from ._moves import MOVES, PICKS
 
 
@@ -25,7 +25,7 @@ def value_and_columns(
 
     Columns that are computed `apart` each have code of their own, which suits only a few.
     """
-    value, push = jax.linearize(fun, x)
+    value, push = jax.linearize(rewritten(fun) if takes_roots else fun, x)
     linear = jax.make_jaxpr(push)(x)
 
     def column(unit: Any) -> Array:
@@ -52,8 +52,8 @@ def _push(linear: ClosedJaxpr, unit: Any, zero_wins: bool) -> Any:
             constants.update(zip(eqn.outvars, bind(eqn, operands)))
         elif all(tangent is None for tangent in moving):
             tangents.update(dict.fromkeys(eqn.outvars))
-        elif zero_wins and eqn.primitive.name == "mul":
-            tangents[eqn.outvars[0]] = jnp.where(moving[0] == 0, 0, bind(eqn, operands)[0])
+        elif zero_wins and eqn.primitive.name in ("mul", "div"):
+            tangents[eqn.outvars[0]] = jnp.where(moving[0] == 0, 0, _apply(eqn, operands)[0])
         else:
             tangents.update(zip(eqn.outvars, _apply(eqn, operands)))
     return read(linear.jaxpr.outvars[0])

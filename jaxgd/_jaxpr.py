@@ -76,7 +76,7 @@ def interpret(
 
 
 def rewritten(fun: Callable[[Any], Any], *rules: Rule) -> Callable[[Any], Any]:
-    """`fun`, with the rules applied to the equations that depend on its argument."""
+    """`fun` with no inner `jit`, and the rules applied to what depends on its argument."""
 
     def run(x: Any) -> Any:
         closed, shapes = jax.make_jaxpr(fun, return_shape=True)(x)

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.extend.core import JaxprEqn
+from jax.extend.core import JaxprEqn, jaxprs_in_params
 
 from . import _gram, _jaxpr, _linalg, _powers, _products
 from ._bounds import Box
@@ -29,6 +29,9 @@ class Traits(NamedTuple):
     forward_only: bool
     reverse_only: bool
     takes_roots: bool
+    """Or powers or logarithms, whose slope at 0 can be infinite."""
+    confines_nan: bool
+    """Whether a NaN in the Jacobian is sure to stay in the columns of the parameters at fault."""
     has_slow_operation: bool
     picks: bool
     """Whether it indexes or multiplies by a matrix, so that its data may leave parameters out."""
@@ -42,11 +45,16 @@ class Traits(NamedTuple):
         eqns = list(_jaxpr.downstream(jaxpr, sources))
         dtypes = {v.aval.dtype for eqn in eqns for v in eqn.outvars if _jaxpr.is_inexact(v.aval)}
         used = {eqn.primitive.name for eqn in eqns}
+        takes_roots = bool(used & {"pow", "sqrt", "cbrt"}) or any(
+            eqn.primitive.name == "log" for eqn in _jaxpr.equations(jaxpr)
+        )
+        nested = {eqn.primitive.name for eqn in eqns if any(jaxprs_in_params(eqn.params))}
         return cls(
             eps=max(float(jnp.finfo(dtype).eps) for dtype in {*dtypes, *layout.dtypes}),
             forward_only="while" in used and not used & {*_jaxpr.CUSTOM_RULES, "jaxgd_solve"},
             reverse_only="custom_vjp_call" in used,
-            takes_roots=bool(used & {"pow", "sqrt", "cbrt"}),
+            takes_roots=takes_roots,
+            confines_nan=takes_roots and nested <= {"jit", "custom_jvp_call"},
             has_slow_operation=jax.default_backend() == "cpu" and any(map(_may_gain, eqns)),
             picks=bool(used & {"gather", "dot_general"}),
             find_linear=functools.cache(lambda: find_linear(fun, layout)),
@@ -131,6 +139,8 @@ class Squares(Objective):
         n, eps = len(x), self.traits.eps
 
         def by_qr(rows: Array) -> Point:
+            if self.traits.confines_nan:
+                rows = rows.at[:n].set(_at_limits(rows[:n]))
             norms = each_row(norm, rows)
             rows = rows * reciprocal(norms)[:, None]
             slope = dot(rows, rows[n])[:n]
@@ -154,6 +164,15 @@ class Squares(Objective):
             lambda carry: (True, by_qr(jnp.where(carry[0], 0, jnp.asarray(rows)))),
             (is_accurate, Point(x, value, grad, model)),
         )[1]
+
+
+def _at_limits(columns: Array) -> Array:
+    """Where a curve has reached a limit, as 1 / (1 + ∞) has, its slope is 0 and not 0 × ∞.
+
+    Where that is most of a column, the parameter itself is singular, and the NaN stays.
+    """
+    has_slope = each_row(lambda a: jnp.sum(jnp.abs(a) > 0) > jnp.sum(jnp.isnan(a)), columns)
+    return jnp.where(jnp.isnan(columns) & has_slope[:, None], 0, columns)
 
 
 def _free(box: Box | None, x: Array, slope: Array) -> Array:

@@ -247,15 +247,66 @@ def test_tree_with_a_matrix_is_as_when_flattened(rows):
     assert_allclose(f.stderr["b"] ** 2, f.chi2 / f.dof * np.linalg.inv(design.T @ design)[0, 0])
 
 
-def test_nan_jacobian_names_the_row():
-    dose = np.array([0, 0.1, 1, 10, 100])
+def test_infinite_slope_names_the_row():
+    def onset(p, x):
+        return p[0] * jnp.sqrt(x - p[1])
 
-    def hill(p, x):
-        return p[0] - p[0] / (1 + (p[1] / x) ** p[2])
-
+    x = np.arange(1.0, 6)
     with pytest.raises(ValueError, match=r"derivative of model.*row 0.*leave the row out"):
-        fit(hill, dose, np.array([10, 9, 6, 2, 0.5]), [10, 1, 0.8])
-    assert fit(hill, dose, np.array([np.nan, 9, 6, 2, 0.5]), [10, 1, 0.8]).success
+        fit(onset, x, np.sqrt(x), [2, 1])
+    with pytest.raises(ValueError, match="derivative of model"):
+        fit(lambda p, x: p[0] * x + 1 / (1 + x / p[1]), x, np.sqrt(x), [2, 0])
+
+
+@pytest.mark.parametrize(
+    "odds",
+    [
+        lambda p, dose: (p[1] / dose) ** p[2],
+        lambda p, dose: (dose / p[1]) ** -p[2],
+        lambda p, dose: 10 ** ((jnp.log10(p[1]) - jnp.log10(dose)) * p[2]),
+        lambda p, dose: jnp.exp(jnp.log(p[1] / dose) * p[2]),
+    ],
+)
+def test_a_dose_of_zero_gives_the_fit_of_a_tiny_dose(odds):
+    def hill(dose, top, ec50, slope, bottom):
+        return bottom + (top - bottom) / (1 + (ec50 / np.maximum(dose, 1e-30)) ** slope)
+
+    dose, start = np.r_[0, 0, np.geomspace(0.02, 50, 10)], [8, 2, 0.8, 0]
+    y = np.random.default_rng(0).normal(hill(dose, 10, 1, 1.2, 1), 0.1)
+    truth, cov = scipy.optimize.curve_fit(hill, dose, y, [10, 1, 1.2, 1], xtol=1e-12, ftol=1e-12)
+
+    @jax.jit
+    def model(p, dose):
+        p = jnp.sinh(jnp.arcsinh(p))  # so that no zero in a column is known when it is traced
+        return p[3] + (p[0] - p[3]) / (1 + odds(p, dose))
+
+    f = fit(model, dose, y, start)
+    assert_allclose(f.params, truth, rtol=1e-6)
+    assert_allclose(f.cov, cov, rtol=1e-3)
+    half = scipy.stats.t.ppf(0.975, 8) * cov[3, 3] ** 0.5
+    assert_allclose(f.band(0.0), truth[3] + np.array([-half, half]), rtol=1e-4)
+
+
+def ellipse(p, xy, xp=jnp):
+    height, x0, y0, width, ratio, angle = p
+    x, y, cos, sin = xy[0] - x0, xy[1] - y0, xp.cos(angle), xp.sin(angle)
+    squared = (x * cos + y * sin) ** 2 + ((y * cos - x * sin) / ratio) ** 2
+    return height * xp.exp(-squared / width**2 / 2)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_an_ellipse_that_starts_round_keeps_its_angle_in_range(dtype):
+    rng, xy = np.random.default_rng(0), np.indices((15, 15)).astype(dtype)
+    truths = np.c_[np.tile([100, 7.4, 6.6, 3, 0.6], (12, 1)), rng.uniform(0, 3, 12)]
+    clean = np.array([ellipse(p, xy, np) for p in truths])
+    y, start = rng.normal(clean).astype(dtype), np.array([50, 7.1, 7, 2, 1, 0.5], dtype)
+    at_truth = np.sum((y - clean) ** 2, axis=(1, 2))
+    f = jaxgd.fit_many(ellipse, xy, y, start)
+    assert np.all(f.success & (f.chi2 < at_truth) & (abs(f.params[:, 5]) < 100))
+    # A ratio of at most 1 can hold the start round, and the angle without effect, for many steps.
+    f = jaxgd.fit_many(ellipse, xy, y, start, bounds=(None, np.r_[[np.inf] * 4, 1, np.inf]))
+    assert f.success.any()
+    assert np.all((f.chi2 < at_truth) | f.at_bound[:, 4] | ~f.success)
 
 
 def test_band_is_the_textbook_interval():
