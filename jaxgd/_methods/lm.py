@@ -21,7 +21,7 @@ from .base import Method, Outcome, Proposal, Step
 
 EARLY = 20
 _LAST_STEP = 100
-_LEAP = 10
+_LEAP = 20
 
 
 class State(NamedTuple):
@@ -141,9 +141,8 @@ def _has_leapt(state: State, step: Step) -> Array:
 
     The angle of a round ellipse has a column of mere rounding, which would send it to 1e15.
     """
-    meant = state.distance + step.before.linearised.length
-    moved = dot(jnp.abs(step.delta), step.trial.linearised.norms)
-    return (step.rise < 0) & (moved > _LEAP * len(step.delta) ** 0.5 * meant)
+    excess = dot(jnp.abs(step.delta), step.trial.linearised.norms - _LEAP * state.scale)
+    return (step.rise < 0) & (excess > _LEAP * step.before.linearised.length)
 
 
 def _room(state: State, outcome: Outcome) -> Array:
