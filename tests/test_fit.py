@@ -287,6 +287,33 @@ def test_a_dose_of_zero_gives_the_fit_of_a_tiny_dose(odds):
     assert_allclose(f.band(0.0), truth[3] + np.array([-half, half]), rtol=1e-4)
 
 
+@pytest.mark.parametrize(("dtype", "exponent"), [("float32", 36), ("float64", 76)])
+def test_a_start_that_is_exponentially_too_high_is_not_taken_for_an_exact_fit(dtype, exponent):
+    x = np.linspace(0, 4, 20, dtype=dtype)
+    start = np.array([exponent, 0.3], dtype)
+    f = fit(lambda p, x: jnp.exp(p[0] - p[1] * x), x, np.exp(4 - x), start)
+    assert f.success
+    assert_allclose(f.params, [4, 1], rtol=1e-4)
+
+
+def test_growth_from_a_start_of_ones_that_reaches_exp_100():
+    x = np.linspace(0, 100, 30)
+    f = fit(lambda p, x: p[0] * jnp.exp(p[1] * x), x, 2 * np.exp(0.03 * x), [1, 1])
+    assert f.success
+    assert_allclose(f.params, [2, 0.03])
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_the_singular_root_of_powell_is_a_success(dtype):
+    def powell(p):
+        a, b, c, d = p
+        return [a + 10 * b, 5**0.5 * (c - d), (b - 2 * c) ** 2, 10**0.5 * (a - d) ** 2]
+
+    r = jaxgd.least_squares(powell, np.array([3, -1, 0, 1], dtype))
+    assert r.success
+    assert_allclose(r.x, 0, atol=100 * np.finfo(dtype).eps)
+
+
 def ellipse(p, xy, xp=jnp):
     height, x0, y0, width, ratio, angle = p
     x, y, cos, sin = xy[0] - x0, xy[1] - y0, xp.cos(angle), xp.sin(angle)

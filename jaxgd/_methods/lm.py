@@ -122,8 +122,10 @@ class LevenbergMarquardt(Method):
         rank = lax.cond(state.ticks & 7 == 0, lambda: _rank(now, task.eps**0.5), lambda: state.rank)
         rank = jnp.maximum(rank, state.rank)
         near = _nearness(task, now, share, slack, first_length)
+        # A root may be singular, and then the rank falls just before the residuals are rounding.
+        is_root = length <= jnp.minimum(task.eps * first_length, 100 * _rounding(task, now))
         blind = lax.cond(
-            near.close,
+            near.close & ~is_root,
             lambda: _is_blind(task, now, scale, rank, radius) | _is_adrift(task, now, first_length),
             lambda: False,
         )
@@ -208,16 +210,16 @@ def _is_within(tolerance: Array | float, point: Point, move: Array) -> Array:
 def _nearness(
     task: Task, now: Point, share: Array, slack: Array | float, first_length: Array
 ) -> Nearness:
-    length, _, factor = now.linearised
+    length, norms, factor = now.linearised
     eps, rounding, digits = task.eps, _rounding(task, now), slack * _digits(task)
+    move = dot(factor.inverse, factor.qtr)
+    # Where residuals and parameters both tend to 0, only the start gives a scale. The residuals
+    # alone would also fall this far from a start such as exp(100).
+    is_still = (jnp.abs(move) < digits * jnp.abs(task.start) * norms) | (task.start == 0)
     settled = (
-        (
-            _is_within(digits, now, dot(factor.inverse, factor.qtr))
-            & (share <= 100 * digits)
-            & (share < 0.01)
-        )
+        (_is_within(digits, now, move) & (share <= 100 * digits) & (share < 0.01))
         | (share * length <= rounding / 2)
-        | (length <= eps**2 * first_length)
+        | ((length <= eps**2 * first_length) & jnp.all(is_still))
     )
     close = (share * length <= 100 * rounding) | (share <= eps**0.35)
     return Nearness(settled, settled | close)
