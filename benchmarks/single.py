@@ -145,14 +145,13 @@ SMALL = {
 
 
 def first_call(name, run):
-    """Each call compiles afresh, in a process that is warm otherwise."""
-
-    def afresh():
+    """The best of three first calls. Each compiles afresh, in a process that is warm otherwise."""
+    samples = []
+    for _ in range(3):
         jax.clear_caches()
-        return once(run)[:2]
-
-    wall, busy = afresh()
-    return Timing(name, wall, wall, busy / wall, 1.0, lambda: afresh()[0])
+        samples.append(once(run)[:2])
+    wall, busy = min(samples)
+    return Timing(name, wall, wall, busy / wall)
 
 
 def eager_minimize(name, fun, x0):

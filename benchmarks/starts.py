@@ -149,7 +149,8 @@ def stragglers(name, fun, rate):
     even = measure(
         "an even batch, for the same total steps", lambda: solve(np.full(len(steps), 22))
     )
-    return Comparison(name, uneven, even.scaled(steps.mean() / 22))
+    even.warm *= steps.mean() / 22
+    return Comparison(name, uneven, even)
 
 
 def rows(wanted):
