@@ -99,8 +99,7 @@ def compare(name, dtype):
             timing = at_loosest_tolerance(
                 peer, lambda tol, solve=solve: solve(sample, tol), check, TOLERANCES, enough
             )
-            timing.warm *= len(y) / len(sample)
-            peers.append(timing)
+            peers.append(timing.scaled(len(y) / len(sample)))
         evaluation = evaluation_time(
             lambda p: (residual(p, sample[0]), jax.jacfwd(residual)(p, sample[0]).T), start
         )

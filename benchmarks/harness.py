@@ -4,11 +4,15 @@ import itertools
 import os
 import platform
 import time
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from importlib.metadata import version
 
 import jax
 import numpy as np
+
+_TURNS = 6
+_TURN_SECONDS = 0.1
 
 
 @dataclass
@@ -19,8 +23,14 @@ class Timing:
     cold: float
     cores: float
     """Processor time over wall time."""
-    right: float = 1.0
+    right: float
     """The share of answers that are right."""
+    again: Callable[[], float]
+    """Measures `warm` once more."""
+
+    def scaled(self, factor):
+        """For `factor` times the work."""
+        return replace(self, warm=factor * self.warm, again=lambda: factor * self.again())
 
     @property
     def cost(self):
@@ -34,14 +44,21 @@ def once(run):
     return time.perf_counter() - began, time.process_time() - busy, output
 
 
-def measure(name, run, check=lambda output: 1.0, seconds=0.6):
+def measure(name, run, check=lambda output: 1.0, seconds=0.3):
     """Time `run`, and score its output with `check`."""
     cold, _, output = once(run)
-    samples = [once(run)[:2]]
-    while sum(wall for wall, _ in samples) < seconds and len(samples) < 500:
-        samples.append(once(run)[:2])
-    walls, busy = zip(*samples)
-    return Timing(name, min(walls), cold, sum(busy) / sum(walls), float(check(output)))
+    x64 = jax.enable_x64.value
+
+    def repeat(seconds):
+        with jax.enable_x64(x64):
+            samples = [once(run)[:2]]
+            while sum(wall for wall, _ in samples) < seconds and len(samples) < 500:
+                samples.append(once(run)[:2])
+        walls, busy = zip(*samples)
+        return min(walls), sum(busy) / sum(walls)
+
+    warm, cores = repeat(seconds)
+    return Timing(name, warm, cold, cores, float(check(output)), lambda: repeat(_TURN_SECONDS)[0])
 
 
 def at_loosest_tolerance(name, run, check, tolerances, enough):
@@ -54,12 +71,9 @@ def at_loosest_tolerance(name, run, check, tolerances, enough):
             trials[-1][0] > 0.5 and len(trials) > 1 and trials[-1][0] < trials[-2][0] + 0.002
         ):
             break
-    right, _, tolerance = max(trials, key=lambda trial: (round(trial[0], 2), trial[2]))
-    wall, busy, _ = min(
-        (once(lambda: run(tolerance)) for _ in range(2 if wall > 0.1 else 8)),
-        key=lambda sample: sample[0],
-    )
-    return Timing(f"{name}, {tolerance:g}", wall, trials[0][1], busy / wall, right)
+    _, _, tolerance = max(trials, key=lambda trial: (round(trial[0], 2), trial[2]))
+    timing = measure(f"{name}, {tolerance:g}", lambda: run(tolerance), check)
+    return replace(timing, cold=trials[0][1])
 
 
 def mapped_forms(solve, chunk=128):
@@ -84,6 +98,11 @@ class Comparison:
     peer: Timing
     floor: float = np.nan
     """Seconds that jaxgd's evaluations of the objective would take alone, on its cores."""
+
+    def __post_init__(self):
+        # A shared machine changes its speed within seconds, so the two take turns.
+        ours, peer = np.min([(self.ours.again(), self.peer.again()) for _ in range(_TURNS)], axis=0)
+        self.ours, self.peer = replace(self.ours, warm=ours), replace(self.peer, warm=peer)
 
     @property
     def ratio(self):

@@ -64,15 +64,14 @@ def training(name, widths, count, size, epochs):
                 loss, params, data, optimizer=optimizer, batch_size=size, epochs=epochs
             ).params
         ),
-        seconds=3,
     )
     yield (
         "train against a Python loop",
-        Comparison(name, ours, measure("jitted step", python_loop, seconds=3)),
+        Comparison(name, ours, measure("jitted step", python_loop)),
     )
     yield (
         "train against lax.scan",
-        Comparison(name, ours, measure("lax.scan", lambda: scan(params, data), seconds=3)),
+        Comparison(name, ours, measure("lax.scan", lambda: scan(params, data))),
     )
 
 
@@ -111,7 +110,7 @@ def gradients(n, count):
     for name, solve in solvers.items():
         gradient = jax.jit(jax.grad(outer(solve)))
         timings.append(
-            measure(name, lambda g=gradient: g(0.05), lambda g: abs(g / exact - 1) < 1e-4, 3)
+            measure(name, lambda g=gradient: g(0.05), lambda g: abs(g / exact - 1) < 1e-4)
         )
     return Comparison(f"{count:,} logistic fits of {n} weights", timings[0], best(timings[1:]))
 

@@ -145,13 +145,14 @@ SMALL = {
 
 
 def first_call(name, run):
-    """The best of three first calls. Each compiles afresh, in a process that is warm otherwise."""
-    samples = []
-    for _ in range(3):
+    """Each call compiles afresh, in a process that is warm otherwise."""
+
+    def afresh():
         jax.clear_caches()
-        samples.append(once(run)[:2])
-    wall, busy = min(samples)
-    return Timing(name, wall, wall, busy / wall)
+        return once(run)[:2]
+
+    wall, busy = afresh()
+    return Timing(name, wall, wall, busy / wall, 1.0, lambda: afresh()[0])
 
 
 def eager_minimize(name, fun, x0):

@@ -149,8 +149,7 @@ def stragglers(name, fun, rate):
     even = measure(
         "an even batch, for the same total steps", lambda: solve(np.full(len(steps), 22))
     )
-    even.warm *= steps.mean() / 22
-    return Comparison(name, uneven, even)
+    return Comparison(name, uneven, even.scaled(steps.mean() / 22))
 
 
 def rows(wanted):
