@@ -51,13 +51,15 @@ def propagate(errors: Errors, gradients: Array) -> Array:
 def from_likelihood(objective: Objective, x: Array, free: Array) -> Errors:
     """The errors of H⁻¹: infinite along a flat direction, and NaN if H is not that of a minimum."""
     eps, eye, fixed_x = objective.traits.eps, jnp.eye(len(x), dtype=x.dtype), lax.stop_gradient(x)
-    hessian = lax.stop_gradient(jnp.where(free & free[:, None], objective.hessian(fixed_x), 0))
+    grad, hessian, is_steady = lax.stop_gradient(_steady_hessian(objective, fixed_x, free))
+    free &= is_steady
+    hessian = jnp.where(free & free[:, None], hessian, 0)
     scale = reciprocal(jnp.sqrt(jnp.abs(jnp.diagonal(hessian))))
     values, vectors = jnp.linalg.eigh(hessian * scale * scale[:, None])
     axes = (scale[:, None] * vectors).T
 
     # A curved valley is flat only along its floor, which one more Newton step reaches.
-    slopes = dot(axes, jnp.where(free, objective.evaluate(fixed_x).grad, 0))
+    slopes = dot(axes, jnp.where(free, grad, 0))
     moves = jnp.where((values > eps**0.25) & (slopes**2 < 1e-4 * values), slopes / values, 0)
     floor = x - lax.stop_gradient(dot(moves, axes))
     # Measured along the axes, a small curvature is not lost in the rounding of the large ones.
@@ -72,6 +74,27 @@ def from_likelihood(objective: Objective, x: Array, free: Array) -> Errors:
     undetermined = jnp.sum(jnp.where(flat, jnp.abs(vectors), 0), axis=1) > eps**0.25
     stderr = jnp.where(undetermined, jnp.inf, norm(root))
     return Errors(jnp.where(curvatures.min() >= -(eps**0.4), stderr, jnp.nan), root)
+
+
+def _steady_hessian(objective: Objective, x: Array, free: Array) -> tuple[Array, Array, Array]:
+    """The gradient, the Hessian, and whether each curvature holds over a step too short to matter.
+
+    It does not for a parameter that has run off along a plateau, such as the degrees of freedom of
+    Student's t on normal data. That one's curvature is rounding, which would spoil the rest.
+    """
+
+    def step(x: Array, _: None) -> tuple[Array, tuple[Array, Array]]:
+        (_, value, grad, _), hessian = objective.evaluate(x), objective.hessian(x)
+        error = reciprocal(jnp.sqrt(jnp.abs(jnp.diagonal(hessian))))
+        unseen = jnp.abs(grad) * error + 10 * jnp.sqrt(objective.traits.eps * jnp.abs(value))
+        # Away from 0, where a domain is least likely to end.
+        outwards = jnp.sign(x) * jnp.minimum(error * jnp.minimum(unseen, 0.01), jnp.abs(x))
+        return x + jnp.where(free, outwards, 0), (grad, hessian)
+
+    grads, hessians = lax.scan(step, x, length=3)[1]  # rounding can repeat itself once
+    curvatures = jnp.diagonal(hessians, axis1=1, axis2=2)
+    has_changed = jnp.abs(jnp.diff(curvatures, axis=0)) > jnp.abs(curvatures[:-1]) / 2
+    return grads[0], hessians[0], ~has_changed.any(axis=0)
 
 
 def matrix(stderr: Any, root: Any) -> Any:

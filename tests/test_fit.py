@@ -641,6 +641,21 @@ def test_covariance_tells_a_flat_valley_from_a_narrow_one():
     assert_allclose(found, exact, rtol=0.01)
 
 
+@pytest.mark.parametrize("dtype", ["float64", "float32"])
+@pytest.mark.parametrize("to_df", [lambda p: 3 * p, jnp.exp])
+def test_a_parameter_that_runs_off_leaves_the_other_errors_alone(to_df, dtype):
+    def nll(p, data):
+        return -jax.scipy.stats.t.logpdf(data, to_df(p[0]), p[1], p[2]).sum()
+
+    # With tails lighter than a normal's, the best t distribution is the normal.
+    for data in np.random.default_rng(0).uniform(7, 13, (20, 200)).astype(dtype):
+        start = np.array([1.5, 9, 1], dtype)
+        r = jaxgd.minimize(nll, start, (data,), bounds=([0, -np.inf, 0], None))
+        stderr = jaxgd.covariance(nll, r, (data,)).stderr
+        assert stderr[0] > 10 * r.x[0]
+        assert_allclose(stderr[1:], data.std() / np.sqrt([200, 400]), rtol=0.01)
+
+
 def test_covariance_far_from_the_minimum_is_nan():
     def nll(p):
         return 50 * jnp.sum((p - 3) ** 2)
