@@ -58,9 +58,9 @@ def fits_one_kernel(jaxpr: Jaxpr) -> bool:
 
 def is_inline(eqn: JaxprEqn) -> bool:
     """Whether XLA writes code for this operation, and calls no library."""
-    name, sizes = eqn.primitive.name, [_jaxpr.size(v) for v in eqn.invars]
-    if name in _INLINE:
+    if (name := eqn.primitive.name) in _INLINE:
         return True
+    sizes = list(map(_jaxpr.size, eqn.invars))
     if name in _REDUCTIONS:
         return sizes[0] < REDUCTION_LIMIT
     if name == "dot_general":

@@ -26,6 +26,10 @@ class Loss:
     def length(self, residual: Array, norm: Array) -> Array:
         return norm
 
+    def excludes(self, residual: Array) -> Array:
+        """Which finite residuals have no finite loss."""
+        return jnp.zeros(residual.shape, bool)
+
     def reweigh(self, residual: Array) -> tuple[Array | None, Array]:
         """Row weights w and residuals s: the gradient is (wJ)ᵀs and the Hessian near (wJ)ᵀ(wJ)."""
         return None, residual
@@ -107,6 +111,9 @@ class Poisson(_Weighted):
         # With the rounded ratio in both places, its rounding error cancels.
         terms = jnp.where(seen, counts * (ratio - 1 - jnp.log(ratio)), empty)
         return jnp.sum(jnp.where(residual < 0, jnp.nan, terms))
+
+    def excludes(self, residual: Array) -> Array:
+        return (residual < 0) | ((residual == 0) & (self.counts > 0))
 
     def reweigh(self, residual: Array) -> tuple[Array, Array]:
         # Fisher's weight 1 / expected would make a wall of an empty bin that expects nothing.

@@ -13,7 +13,7 @@ from jax.extend.core import JaxprEqn, jaxprs_in_params
 
 from . import _gram, _jaxpr, _linalg, _powers, _products
 from ._bounds import Box
-from ._columns import value_and_columns
+from ._columns import at_limits, value_and_columns
 from ._linalg import Factor, dot, each_row, norm, reciprocal
 from ._linearity import Linearity, find_linear
 from ._losses import Loss
@@ -32,7 +32,8 @@ class Traits(NamedTuple):
     """Or powers or logarithms, whose slope at 0 can be infinite."""
     confines_nan: bool
     """Whether a NaN in the Jacobian is sure to stay in the columns of the parameters at fault."""
-    has_slow_operation: bool
+    speedups: tuple[_jaxpr.Rule, ...]
+    """The rules that have a faster form for one of its operations."""
     picks: bool
     """Whether it indexes or multiplies by a matrix, so that its data may leave parameters out."""
     find_linear: Callable[[], Linearity]
@@ -55,17 +56,18 @@ class Traits(NamedTuple):
             reverse_only="custom_vjp_call" in used,
             takes_roots=takes_roots,
             confines_nan=takes_roots and nested <= {"jit", "custom_jvp_call"},
-            has_slow_operation=jax.default_backend() == "cpu" and any(map(_may_gain, eqns)),
+            speedups=_speedups(eqns) if jax.default_backend() == "cpu" else (),
             picks=bool(used & {"gather", "dot_general"}),
             find_linear=functools.cache(lambda: find_linear(fun, layout)),
         )
 
-    def tuned(self, fun: Callable[[Array], Any], *rules: _jaxpr.Rule) -> Callable[[Array], Any]:
-        return _jaxpr.rewritten(fun, *rules) if self.has_slow_operation else fun
+    def tuned(self, fun: Callable[[Array], Any], rule: _jaxpr.Rule) -> Callable[[Array], Any]:
+        return _jaxpr.rewritten(fun, rule) if rule in self.speedups else fun
 
 
-def _may_gain(eqn: JaxprEqn) -> bool:
-    return bool(_products.may_gain(eqn) or _powers.faster(eqn) or _gram.joined_apart(eqn))
+def _speedups(eqns: list[JaxprEqn]) -> tuple[_jaxpr.Rule, ...]:
+    rules = _powers.faster, _products.faster, _gram.joined_apart
+    return tuple(rule for rule in rules if any(map(rule, eqns)))
 
 
 class Linearisation(NamedTuple):
@@ -125,9 +127,9 @@ class Squares(Objective):
         if self.traits.reverse_only:
             return self.residual(x), jax.jacrev(self.residual)(x).T
         apart = compiled and len(x) <= _linalg.SMALL
-        rules = _powers.faster, _products.faster, _gram.joined_apart
-        residual = self.traits.tuned(self.residual, *rules) if apart else self.residual
-        return value_and_columns(residual, x, self.traits.takes_roots, apart)
+        rules, takes_roots = self.traits.speedups if apart else (), self.traits.takes_roots
+        fun = _jaxpr.rewritten(self.residual, *rules) if rules or takes_roots else self.residual
+        return value_and_columns(fun, x, apart, takes_roots, self.traits.confines_nan)
 
     def linearise(
         self, x: Array, box: Box | None, careful: bool = False, unroll: Callable | None = None
@@ -140,7 +142,7 @@ class Squares(Objective):
 
         def by_qr(rows: Array) -> Point:
             if self.traits.confines_nan:
-                rows = rows.at[:n].set(_at_limits(rows[:n]))
+                rows = rows.at[:n].set(at_limits(rows[:n]))
             norms = each_row(norm, rows)
             rows = rows * reciprocal(norms)[:, None]
             slope = dot(rows, rows[n])[:n]
@@ -164,15 +166,6 @@ class Squares(Objective):
             lambda carry: (True, by_qr(jnp.where(carry[0], 0, jnp.asarray(rows)))),
             (is_accurate, Point(x, value, grad, model)),
         )[1]
-
-
-def _at_limits(columns: Array) -> Array:
-    """Where a curve has reached a limit, as 1 / (1 + ∞) has, its slope is 0 and not 0 × ∞.
-
-    Where that is most of a column, the parameter itself is singular, and the NaN stays.
-    """
-    has_slope = each_row(lambda a: jnp.sum(jnp.abs(a) > 0) > jnp.sum(jnp.isnan(a)), columns)
-    return jnp.where(jnp.isnan(columns) & has_slope[:, None], 0, columns)
 
 
 def _free(box: Box | None, x: Array, slope: Array) -> Array:

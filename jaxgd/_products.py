@@ -20,16 +20,15 @@ from ._kernel import REDUCTION_LIMIT
 _LARGE = 2**21
 
 
-def may_gain(eqn: JaxprEqn) -> bool:
-    """Whether this equation, or its derivative, may have a faster form."""
-    is_product = eqn.primitive.name == "dot_general"
-    return is_product and (_is_tiny(eqn) or max(map(_jaxpr.size, eqn.invars)) >= _LARGE)
-
-
 def faster(eqn: JaxprEqn) -> Callable[..., Array] | None:
-    if not may_gain(eqn) or len({v.aval.dtype for v in (*eqn.invars, *eqn.outvars)}) > 1:
+    """It claims every large product, since one that has no faster form may in its derivative."""
+    arrays = *eqn.invars, *eqn.outvars
+    if eqn.primitive.name != "dot_general" or len({v.aval.dtype for v in arrays}) > 1:
         return None
-    return functools.partial(_as_sum if _is_tiny(eqn) else _in_blocks, eqn)
+    if _is_tiny(eqn):
+        return functools.partial(_as_sum, eqn)
+    is_large = max(map(_jaxpr.size, eqn.invars)) >= _LARGE
+    return functools.partial(_in_blocks, eqn) if is_large else None
 
 
 def _is_tiny(eqn: JaxprEqn) -> bool:

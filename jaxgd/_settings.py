@@ -151,7 +151,8 @@ def explain_start(job: Job, result: Any, name: str, shape: tuple[int, ...] | Non
     if result.nfev != 1 or is_traced(job):
         return
     task = job.task()
-    values, columns = cast(Squares, task.objective).jacobian(task.start)
+    squares = cast(Squares, task.objective)
+    values, columns = squares.jacobian(task.start)
     rows = np.where(task.box.fixed[:, None], 0, columns) if task.box else np.asarray(columns)
     bad_values, bad_slopes = ~np.isfinite(np.asarray(values)), ~np.isfinite(rows).all(axis=0)
     if bad_values.any() and shape is None:
@@ -159,13 +160,18 @@ def explain_start(job: Job, result: Any, name: str, shape: tuple[int, ...] | Non
     for bad, what, remedy in (
         (
             bad_values,
-            f"{name} is",
+            f"{name} is not finite",
             "Choose a start, or bounds, where it is defined. Any index in x must count from 0, "
             "and be less than the length of what it indexes; make a missing one NaN, not -1.",
         ),
         (
+            np.asarray(squares.loss.excludes(values)),
+            f"{name} is negative, or 0 where y has counts,",
+            "Poisson counts rule that out. Start a peak wider, or give it a background above 0.",
+        ),
+        (
             bad_slopes,
-            f"the derivative of {name} is",
+            f"the derivative of {name} is not finite",
             "If it takes a power, root or log of 0 there, leave the row out "
             "or move that 0 slightly, as in jnp.maximum(x, 1e-30).",
         ),
@@ -173,7 +179,7 @@ def explain_start(job: Job, result: Any, name: str, shape: tuple[int, ...] | Non
         if bad.any():
             shape = shape or bad.shape
             row = ", ".join(map(str, np.unravel_index(np.argmax(bad) % np.prod(shape), shape)))
-            raise ValueError(f"{what} not finite at the start, in row {row}. {remedy}")
+            raise ValueError(f"{what} at the start, in row {row}. {remedy}")
 
 
 def warn_if_failed(result: Any, max_steps: Any) -> None:

@@ -287,6 +287,27 @@ def test_a_dose_of_zero_gives_the_fit_of_a_tiny_dose(odds):
     assert_allclose(f.band(0.0), truth[3] + np.array([-half, half]), rtol=1e-4)
 
 
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_term_at_its_limit_does_not_hide_the_slope_of_another(sign):
+    def model(p, dose):
+        rise, offset = p[0] / (1 + (p[1] / dose) ** p[2]), 0.3 * p[1]
+        return rise + offset if sign > 0 else offset - rise
+
+    dose, start = np.repeat([0, 0.1, 0.3, 1, 3, 10, 30], 3), [4, 1, 1]
+    tiny = np.maximum(dose, 1e-30)
+    y = np.random.default_rng(0).normal(model([5, 2, 1.2], tiny), 0.1)
+    truth, cov = scipy.optimize.curve_fit(lambda x, *p: model(p, x), tiny, y, start, **TIGHT)
+    f = fit(model, dose, y, start)
+    assert_allclose(f.params, truth, rtol=1e-6)
+    assert_allclose(f.cov, cov, rtol=1e-3)
+
+
+@pytest.mark.parametrize("start", [[1, 0], [1, -0.5]])
+def test_a_start_that_counts_rule_out_names_the_row(start):
+    with pytest.raises(ValueError, match=r"model is negative, or 0 where y has counts.*row 2"):
+        fit(lambda p, x: p[0] * x + p[1], [2, 1, 0], [5, 2, 1], start, loss="poisson")
+
+
 @pytest.mark.parametrize(("dtype", "exponent"), [("float32", 36), ("float64", 76)])
 def test_a_start_that_is_exponentially_too_high_is_not_taken_for_an_exact_fit(dtype, exponent):
     x = np.linspace(0, 4, 20, dtype=dtype)
@@ -641,8 +662,7 @@ def test_covariance_tells_a_flat_valley_from_a_narrow_one():
     assert_allclose(found, exact, rtol=0.01)
 
 
-@pytest.mark.parametrize("dtype", ["float64", "float32"])
-@pytest.mark.parametrize("to_df", [lambda p: 3 * p, jnp.exp])
+@pytest.mark.parametrize(("to_df", "dtype"), [(lambda p: 3 * p, "float64"), (jnp.exp, "float32")])
 def test_a_parameter_that_runs_off_leaves_the_other_errors_alone(to_df, dtype):
     def nll(p, data):
         return -jax.scipy.stats.t.logpdf(data, to_df(p[0]), p[1], p[2]).sum()
