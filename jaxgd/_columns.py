@@ -14,8 +14,8 @@ import numpy as np
 from jax import Array
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
 
+from ._asymptotes import mended_sum
 from ._jaxpr import bind
-from ._linalg import each_row
 from ._moves import MOVES, PICKS
 
 _SUMS = "add", "add_any", "sub"
@@ -41,15 +41,6 @@ def value_and_columns(
     return value, jax.vmap(column)(jnp.eye(len(x), dtype=x.dtype))
 
 
-def at_limits(columns: Array) -> Array:
-    """Where a curve has reached a limit, as 1 / (1 + ∞) has, its slope is 0 and not 0 × ∞.
-
-    Where that is most of a column, the parameter itself is singular, and the NaN stays.
-    """
-    has_slope = each_row(lambda a: jnp.sum(jnp.abs(a) > 0) > jnp.sum(jnp.isnan(a)), columns)
-    return jnp.where(jnp.isnan(columns) & has_slope[:, None], 0, columns)
-
-
 def _push(linear: ClosedJaxpr, unit: Any, zero_wins: bool, has_limits: bool) -> Any:
     """Evaluate a linear map, with None for a tangent that is known to be zero."""
     constants = dict(zip(linear.jaxpr.constvars, linear.consts))
@@ -68,16 +59,10 @@ def _push(linear: ClosedJaxpr, unit: Any, zero_wins: bool, has_limits: bool) -> 
         elif zero_wins and eqn.primitive.name in ("mul", "div"):
             tangents[eqn.outvars[0]] = jnp.where(moving[0] == 0, 0, _apply(eqn, operands)[0])
         elif has_limits and eqn.primitive.name in _SUMS and all(a is not None for a in operands):
-            tangents[eqn.outvars[0]] = _sum_at_limits(eqn, operands)
+            tangents[eqn.outvars[0]] = mended_sum(eqn, operands)
         else:
             tangents.update(zip(eqn.outvars, _apply(eqn, operands)))
     return read(linear.jaxpr.outvars[0])
-
-
-def _sum_at_limits(eqn: JaxprEqn, terms: list[Any]) -> Array:
-    """A term at its limit must not hide the slope of another."""
-    (rest,) = bind(eqn, [jnp.where(jnp.isnan(term), 0, term) for term in terms])
-    return jnp.where(rest == 0, bind(eqn, terms)[0], rest)
 
 
 def _apply(eqn: JaxprEqn, operands: list[Any]) -> list[Any]:

@@ -221,10 +221,8 @@ def _gradients(curve: Callable[[jax.Array], jax.Array], vector: jax.Array) -> ja
     """As `jacfwd`, but for any model that can be fitted, such as an ODE or a power of 0."""
     traced = trace(curve, vector)
     flat = Squares(lambda v: traced(v).ravel(), Loss(), Traits.of(traced, Layout.of([vector])))
-    values, columns = flat.jacobian(vector, compiled=False)
-    rows = jnp.asarray(columns)
-    is_at_a_limit = flat.traits.confines_nan & jnp.isnan(rows) & jnp.isfinite(values)
-    return jnp.where(is_at_a_limit, 0, rows).T.reshape(*traced.outputs.shape, len(vector))
+    columns = flat.at_solution().jacobian(vector, compiled=False)[1]
+    return jnp.asarray(columns).T.reshape(*traced.outputs.shape, len(vector))
 
 
 def _format(value: float, error: float, at_bound: bool) -> tuple[str, str]:

@@ -99,7 +99,7 @@ class Fitting:
         at_bound = task.box.touches(x) & ~task.box.fixed if task.box else nowhere
         robust = objective.loss if isinstance(objective.loss, Robust) else None
         if model is None or robust:
-            plain = Squares(self.residuals, Loss(), objective.traits) if robust else objective
+            plain = Squares(objective.residual, Loss(), objective.traits) if robust else objective
             model = plain.linearise(
                 x, Box(jnp.where(held, x, -jnp.inf), jnp.where(held, x, jnp.inf)), careful=True
             ).model
@@ -112,7 +112,7 @@ class Fitting:
             else model.length / jnp.sqrt(jnp.maximum(dof, 1).astype(x.dtype))
         )
         if robust:
-            sigma = robust.sigma(self.residuals(x), self.data.present(), dof, known)
+            sigma = robust.sigma(objective.residual(x), self.data.present(), dof, known)
         stderr, root = _covariance.from_jacobian(model, ~held, sigma, task.eps)
         stderr = jnp.where(held, 0, jnp.where(known | (dof > 0), stderr, jnp.inf))
         converged = status == Status.CONVERGED

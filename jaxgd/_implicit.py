@@ -5,6 +5,7 @@ D = ∂P and the Hessian H, a change in θ moves it by (I − D + tDH) dx = b, w
 the right-hand side at fixed x.
 """
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -34,7 +35,11 @@ def tangent(
     def job_with(inputs: dict[int, Array]) -> Any:
         return structure.unflatten(inputs.get(i, leaf) for i, leaf in enumerate(leaves))
 
-    task = job_with(inputs).task()
+    def task_with(inputs: dict[int, Array]) -> Task:
+        task = job_with(inputs).task()
+        return dataclasses.replace(task, objective=task.objective.at_solution())
+
+    task = task_with(inputs)
     layout = task.settings.layout
     x = layout.flatten(solution.x)
     grad = lax.stop_gradient(layout.flatten(solution.grad))
@@ -73,17 +78,16 @@ def tangent(
     masked = {i: jnp.where(ok, t, 0) for i, t in tangents.items()}
 
     def fixed_point(inputs: dict[int, Array]) -> Array:
-        task = job_with(inputs).task()
+        task = task_with(inputs)
         return project(task, forward(task))
 
     b = jax.jvp(fixed_point, (inputs,), (masked,))[1]
     dx = lax.custom_linear_solve(system, b, lambda _, b: solve(b), lambda _, b: solve_transposed(b))
 
     def outputs(x: Array, inputs: dict[int, Array]) -> Solution:
-        job = job_with(inputs)
-        task = job.task()
+        task = task_with(inputs)
         end = task.complete(task.objective.evaluate(x))
-        report = job.report(task, end, solution.status)
+        report = job_with(inputs).report(task, end, solution.status)
         return solution._replace(
             x=layout.unflatten(x), fun=end.value, grad=layout.unflatten(end.grad), report=report
         )

@@ -11,9 +11,9 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.core import JaxprEqn, jaxprs_in_params
 
-from . import _gram, _jaxpr, _linalg, _powers, _products
+from . import _asymptotes, _gram, _jaxpr, _linalg, _powers, _products
 from ._bounds import Box
-from ._columns import at_limits, value_and_columns
+from ._columns import value_and_columns
 from ._linalg import Factor, dot, each_row, norm, reciprocal
 from ._linearity import Linearity, find_linear
 from ._losses import Loss
@@ -46,7 +46,7 @@ class Traits(NamedTuple):
         eqns = list(_jaxpr.downstream(jaxpr, sources))
         dtypes = {v.aval.dtype for eqn in eqns for v in eqn.outvars if _jaxpr.is_inexact(v.aval)}
         used = {eqn.primitive.name for eqn in eqns}
-        takes_roots = bool(used & {"pow", "sqrt", "cbrt"}) or any(
+        takes_roots = bool(used & _asymptotes.ROOTS) or any(
             eqn.primitive.name == "log" for eqn in _jaxpr.equations(jaxpr)
         )
         nested = {eqn.primitive.name for eqn in eqns if any(jaxprs_in_params(eqn.params))}
@@ -103,6 +103,10 @@ class Objective:
             return Point(x, value, grad)
         return Point(x, *self.traits.tuned(jax.value_and_grad(fun), _products.faster)(x))
 
+    def at_solution(self) -> Objective:
+        """The form to differentiate once the minimum is found."""
+        return self
+
     def hessian_times(self, x: Array) -> Callable[[Array], Array]:
         def grad(x: Array) -> Array:
             return self.evaluate(x).grad
@@ -121,6 +125,12 @@ class Squares(Objective):
         super().__init__(lambda x: loss.value(residual(x)), traits)
         self.residual = residual
         self.loss = loss
+
+    def at_solution(self) -> Squares:
+        if not self.traits.takes_roots:
+            return self
+        residual = _jaxpr.rewritten(self.residual, _asymptotes.flat_at_limits)
+        return Squares(residual, self.loss, self.traits)
 
     def jacobian(self, x: Array, compiled: bool = True) -> tuple[Array, list[Array] | Array]:
         """The residuals, and their derivative by each parameter."""
@@ -142,7 +152,7 @@ class Squares(Objective):
 
         def by_qr(rows: Array) -> Point:
             if self.traits.confines_nan:
-                rows = rows.at[:n].set(at_limits(rows[:n]))
+                rows = rows.at[:n].set(_asymptotes.mended_columns(rows[:n]))
             norms = each_row(norm, rows)
             rows = rows * reciprocal(norms)[:, None]
             slope = dot(rows, rows[n])[:n]

@@ -268,8 +268,11 @@ def _restrict(
 
     def confine(move: Array, fits: Array) -> tuple[Array, Array]:
         """Once a move fits the region, its entries that cross a wall are pinned to that."""
-        confined = jnp.where(fits, walls.clip(move), move) if walls else move
-        return confined, jnp.abs(confined - move) > 0
+        if walls is None:
+            return move, jnp.zeros(n, bool)
+        # Not by comparing it with the clipped move: XLA may round two copies differently.
+        crosses = fits & ((move < walls.lower) | (move > walls.upper))
+        return jnp.where(crosses, walls.clip(move), move), crosses
 
     def improve(carry: tuple) -> tuple:
         _, move, damping, low, high, pinned, count = carry
