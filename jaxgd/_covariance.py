@@ -84,12 +84,14 @@ def _steady_hessian(objective: Objective, x: Array, free: Array) -> tuple[Array,
     """
 
     def step(x: Array, _: None) -> tuple[Array, tuple[Array, Array]]:
-        (_, value, grad, _), hessian = objective.evaluate(x), objective.hessian(x)
+        point, hessian = objective.evaluate(x), objective.hessian(x)
         error = reciprocal(jnp.sqrt(jnp.abs(jnp.diagonal(hessian))))
-        unseen = jnp.abs(grad) * error + 10 * jnp.sqrt(objective.traits.eps * jnp.abs(value))
+        unseen = jnp.abs(point.grad) * error + 10 * jnp.sqrt(
+            objective.traits.eps * jnp.abs(point.value)
+        )
         # Away from 0, where a domain is least likely to end.
         outwards = jnp.sign(x) * jnp.minimum(error * jnp.minimum(unseen, 0.01), jnp.abs(x))
-        return x + jnp.where(free, outwards, 0), (grad, hessian)
+        return x + jnp.where(free, outwards, 0), (point.grad, hessian)
 
     grads, hessians = lax.scan(step, x, length=3)[1]  # rounding can repeat itself once
     curvatures = jnp.diagonal(hessians, axis1=1, axis2=2)

@@ -89,6 +89,10 @@ class Task:
         steps = layout.unflatten(jnp.full_like(x, step))
         return layout.flatten(prox.apply(layout.unflatten(x), steps))
 
+    @property
+    def movable(self) -> Array:
+        return ~self.box.fixed if self.box else jnp.ones(len(self.start), bool)
+
     def feasible(self, x: Array, step: Array | float = 0.0) -> Array:
         """Apply the prox of `step` times the penalty, then the bounds."""
         x = self.prox(x, step)

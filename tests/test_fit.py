@@ -308,6 +308,44 @@ def test_a_start_that_counts_rule_out_names_the_row(start):
         fit(lambda p, x: p[0] * x + p[1], [2, 1, 0], [5, 2, 1], start, loss="poisson")
 
 
+@pytest.mark.parametrize("odds", [lambda k, d, h: (d / k) ** h, lambda k, d, h: (k / d) ** h])
+def test_derivatives_of_a_fit_with_a_dose_of_zero(odds):
+    def model(p, dose):
+        return p[0] / (1 + odds(p[1], dose, p[2]))
+
+    def outputs(y):
+        f = fit(model, dose, y, np.array([90.0, 1, 1]))
+        return jnp.stack([f.params[1], f.stderr[1]])
+
+    dose, change = np.array([0, 0.1, 0.3, 1, 3, 10, 30, 100]), np.linspace(1, -1, 8)
+    with jax.enable_x64():
+        y = np.random.default_rng(0).normal(model([100, 2, 0.8], jnp.asarray(dose)))
+        expected = (outputs(y + 1e-3 * change) - outputs(y - 1e-3 * change)) / 2e-3
+        assert_allclose(jax.jacrev(outputs)(y) @ change, expected, rtol=1e-3)
+
+
+def test_a_rejected_step_inside_its_bounds_is_shortened():
+    def price(volatility, strike):
+        spread, cdf = volatility * 0.5**0.5, jax.scipy.special.ndtr
+        d = jnp.log(100 / strike) / spread + spread / 2
+        return 100 * cdf(d) - strike * cdf(d - spread)
+
+    strikes = np.linspace(120, 145, 26)[:, None]
+    prices = np.asarray(price(0.8, strikes), float)
+    f = jaxgd.fit_many(price, jaxgd.each(strikes), prices, 0.2, bounds=(0.001, 5))
+    assert_allclose(f.params, 0.8, rtol=1e-4)
+    assert np.all(f.nfev < 15)
+
+
+@pytest.mark.parametrize(("dtype", "degree"), [("float32", 2), ("float64", 4)])
+def test_a_polynomial_in_calendar_years(dtype, degree):
+    year = np.arange(1990, 2021, dtype=dtype)
+    y = np.random.default_rng(0).normal((year - 2000) ** 2 / 100).astype(dtype)
+    f = fit(jnp.polyval, year, y, np.zeros(degree + 1, dtype))
+    assert f.success
+    assert_allclose(f.chi2, np.polyfit(np.arange(31), y, degree, full=True)[1][0], rtol=0.01)
+
+
 @pytest.mark.parametrize(("dtype", "exponent"), [("float32", 36), ("float64", 76)])
 def test_a_start_that_is_exponentially_too_high_is_not_taken_for_an_exact_fit(dtype, exponent):
     x = np.linspace(0, 4, 20, dtype=dtype)

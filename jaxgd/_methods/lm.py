@@ -16,8 +16,18 @@ from .._objective import Linearisation, Point, Squares
 from .._pytree import record, select, static
 from .._stopping import Nearness, Scales
 from .._task import Task
-from . import linear_part, trust_region
+from . import folds, linear_part, trust_region
 from .base import Method, Outcome, Proposal, Step
+from .lm_stopping import (
+    digits,
+    is_adrift,
+    is_blind,
+    is_exact,
+    is_within,
+    nearness,
+    rank_of,
+    rounding_length,
+)
 
 EARLY = 20
 _LAST_STEP = 100
@@ -40,6 +50,9 @@ class State(NamedTuple):
     ticks: Array
     stage: Array
     """What the step on trial is to `linear_part.opening`."""
+    nudging: Array
+    """Whether the step on trial is from `folds.nudged`."""
+    vain_nudges: Array
 
 
 @record
@@ -58,7 +71,7 @@ class LevenbergMarquardt(Method):
     def init(self, task: Task) -> State:
         zero = jnp.zeros((), task.start.dtype)
         scale, no, count = jnp.zeros_like(task.start), jnp.bool_(False), jnp.int32(0)
-        return State(scale, zero, zero, zero, zero, zero, zero, no, count, count)
+        return State(scale, zero, zero, zero, zero, zero, zero, no, count, count, no, count)
 
     def empty_model(self, x: Array) -> Linearisation:
         vector, square = jnp.zeros_like(x), jnp.zeros((len(x), len(x)), x.dtype)
@@ -73,37 +86,40 @@ class LevenbergMarquardt(Method):
         is_bold = (state.ticks < EARLY) & (state.predicted > 0.01)
         is_foreseen = jnp.where(is_bold, ratio > 0.6, trust_region.is_acceptable(ratio))
         is_allowed = linear_part.allows(state.stage, state.predicted, ratio, is_foreseen)
-        return is_allowed & ~_has_leapt(state, step)
+        is_good = is_allowed & ~_has_leapt(state, step)
+        return lax.cond(state.nudging, lambda: folds.leads_down(task, step), lambda: is_good)
 
     def is_idle(self, task: Task, step: Step, scales: Scales) -> Array:
-        return jnp.abs(step.trial.linearised.length - step.before.linearised.length) <= _rounding(
-            task, step.before
-        )
+        change = step.trial.linearised.length - step.before.linearised.length
+        return jnp.abs(change) <= rounding_length(task, step.before)
 
     def conclude(self, task: Task, end: Point) -> Point:
         if not self.takes_last_step:
             return end
         length, norms, factor = end.linearised
         step, share = -dot(factor.inverse, factor.qtr), _size(factor.qtr * reciprocal(length))
-        is_safe = _is_within(_LAST_STEP * _digits(task), end, step) & (share < 0.01)
+        is_safe = is_within(_LAST_STEP * digits(task), end, step) & (share < 0.01)
         x = task.feasible(end.x + jnp.where(is_safe, step * reciprocal(norms), 0))
         return end._replace(x=x, value=end.value * jnp.where(is_safe, 1 - share**2, 1))
 
     def propose(self, task: Task, state: State, outcome: Outcome) -> tuple[State, Proposal]:
         now, step = outcome.now, outcome.step
         length, norms, _ = now.linearised
+        woke = state.nudging & outcome.accepted
         seen = jnp.where(_has_leapt(state, step), step.trial.linearised.norms, norms)
-        scale = jnp.maximum(state.scale, seen)
-        first_length = jnp.where(outcome.first, length, state.first_length)
+        scale = jnp.maximum(state.scale, lax.cond(woke, lambda: folds.reach(step), lambda: seen))
         ratio = jnp.where(outcome.accepted, _agreement(task, state, step), jnp.nan)
-        radius = trust_region.resize(state.radius, state.distance, ratio)
+        radius = trust_region.resize(
+            state.radius, state.distance, jnp.where(state.nudging, 1, ratio)
+        )
         retries = linear_part.is_retried(state.stage, state.predicted, outcome)
-        begins = outcome.first | ((state.stage != linear_part.OVER) & ~retries)
+        begins = outcome.first | woke | ((state.stage != linear_part.OVER) & ~retries)
         radius = jnp.where(begins, jnp.maximum(_linalg.norm(scale * now.x), length), radius)
 
         # A long step along a curved valley ends on its wall. Before giving it up, slide down from
         # there: the effect of geodesic acceleration, for one evaluation and no second derivative.
-        correcting = ~outcome.accepted & step.finite & ~state.correcting & (state.ticks >= EARLY)
+        is_late = (state.ticks >= EARLY) & ~state.nudging
+        correcting = ~outcome.accepted & step.finite & ~state.correcting & is_late
         origin, allowed = select(correcting, (step.trial, 0.3 * state.distance), (now, radius))
         stage, shape, box = linear_part.opening(task, outcome, state.stage, retries, scale)
         shape = linear_part.projected(task, shape, state.ticks, correcting)
@@ -114,28 +130,64 @@ class LevenbergMarquardt(Method):
             (state.radius, state.distance, state.predicted),
             (radius, distance, predicted),
         )
+        state = state._replace(
+            scale=scale,
+            radius=radius,
+            distance=distance,
+            predicted=predicted,
+            first_length=jnp.where(outcome.first, length, state.first_length),
+            correcting=correcting,
+            stage=stage,
+            vain_nudges=jnp.where(woke, 0, state.vain_nudges + state.nudging),
+        )
+        return self._judge(task, state, outcome, x)
 
+    def _judge(
+        self, task: Task, state: State, outcome: Outcome, x: Array
+    ) -> tuple[State, Proposal]:
+        """Say how near the minimum is, beside the proposal of `x`."""
+        now, scale, radius, first_length = (
+            outcome.now,
+            state.scale,
+            state.radius,
+            state.first_length,
+        )
+        length, rounding = now.linearised.length, rounding_length(task, now)
         # The part of the residual's length that a Gauss-Newton step would remove.
         share = _size(now.linearised.factor.qtr * reciprocal(length))
         # The error after one more step is that step times the rate of convergence.
         slack = jnp.clip(state.share / share, 1, _LAST_STEP) if self.takes_last_step else 1
-        rank = lax.cond(state.ticks & 7 == 0, lambda: _rank(now, task.eps**0.5), lambda: state.rank)
+        rank = lax.cond(
+            state.ticks & 7 == 0, lambda: rank_of(now, task.eps**0.5), lambda: state.rank
+        )
         rank = jnp.maximum(rank, state.rank)
-        near = _nearness(task, now, share, slack, first_length)
-        # A root may be singular, and then the rank falls just before the residuals are rounding.
-        is_root = length <= jnp.minimum(task.eps * first_length, 100 * _rounding(task, now))
-        blind = lax.cond(
-            near.close & ~is_root,
-            lambda: _is_blind(task, now, scale, rank, radius) | _is_adrift(task, now, first_length),
+        slight = digits(task) * length + rounding
+        at_fold = lax.cond(
+            ~outcome.accepted & ~state.nudging & (radius <= 30 * slight),
+            lambda: folds.has_crossed_minimum(task, outcome.step, scale, slight),
             lambda: False,
         )
-        stuck = (outcome.scales.idle >= 20) | (blind & near.settled)
-        stuck |= ~outcome.accepted & ~(radius > task.eps * _rounding(task, now))
-        ticks = state.ticks + 1
-        state = State(
-            scale, rank, radius, distance, predicted, share, first_length, correcting, ticks, stage
-        )
-        return state, Proposal(x, near.provided(~blind), stuck)
+        near = nearness(task, now, share, slack, first_length)
+        near = Nearness(near.settled | at_fold, near.close | at_fold)
+        # A root may be singular, and then the rank falls just before the residuals are rounding.
+        is_root = length <= jnp.minimum(task.eps * first_length, 100 * rounding)
+
+        def examine() -> tuple[Array, Array, Array]:
+            blind = is_blind(task, now, scale, rank, radius) | is_adrift(task, now, first_length)
+            dormant = task.movable & (scale == 0)
+            nudges, nudged = folds.nudged(task, now.x, dormant, state.vain_nudges)
+            nudges &= ~is_exact(task, now)
+            return blind, nudges, jnp.where(nudges, nudged, x)
+
+        blind, nudges, x = lax.cond(near.close & ~is_root, examine, lambda: (False, False, x))
+        stuck = (outcome.scales.idle >= 20) | (blind & near.settled & ~nudges)
+        stuck |= ~outcome.accepted & ~(radius > task.eps * rounding)
+        state = state._replace(rank=rank, share=share, ticks=state.ticks + 1, nudging=nudges)
+        return state, Proposal(x, near.provided(~blind & ~nudges), stuck)
+
+
+def _size(vector: Array) -> Array:
+    return jnp.sqrt(jnp.sum(jnp.square(vector)))
 
 
 def _has_leapt(state: State, step: Step) -> Array:
@@ -175,88 +227,16 @@ def _step(
     return x, -dot(change, 2 * qtr + change), jnp.minimum(_size(stretch * move) * length, radius)
 
 
-def _size(vector: Array) -> Array:
-    return jnp.sqrt(jnp.sum(jnp.square(vector)))
-
-
-def _rounding(task: Task, point: Point) -> Array:
-    """The length of the rounding error in the residuals, from the sizes of the model's terms."""
-    length, norms, _ = point.linearised
-    return task.eps * (4 * length + jnp.sum(jnp.abs(point.x) * norms))
-
-
 def _agreement(task: Task, state: State, step: Step) -> Array:
     length = step.before.linearised.length
     actual = 1 - jnp.square(step.trial.linearised.length / length)
-    noise = 2 * _rounding(task, step.before) / length
+    noise = 2 * rounding_length(task, step.before) / length
     # Where rounding hides the gain, the slopes still show a step that overshoots.
     by_slopes = -(step.slope + step.end_slope) / (2 * step.before.value)
     is_hidden = (jnp.abs(actual) <= noise) & jnp.isfinite(by_slopes)
     hidden = by_slopes, noise * jnp.sqrt(state.predicted)
     actual, noise = select(is_hidden, hidden, (actual, noise))
     return trust_region.agreement(actual, state.predicted, noise)
-
-
-def _digits(task: Task) -> float:
-    return max(1e-7, 100 * task.eps)
-
-
-def _is_within(tolerance: Array | float, point: Point, move: Array) -> Array:
-    """Whether a move is small beside each parameter or, near 0, beside its error bar."""
-    length, norms, _ = point.linearised
-    return jnp.all(jnp.abs(move) <= tolerance * jnp.maximum(jnp.abs(point.x) * norms, length))
-
-
-def _nearness(
-    task: Task, now: Point, share: Array, slack: Array | float, first_length: Array
-) -> Nearness:
-    length, norms, factor = now.linearised
-    eps, rounding, digits = task.eps, _rounding(task, now), slack * _digits(task)
-    move = dot(factor.inverse, factor.qtr)
-    # Where residuals and parameters both tend to 0, only the start gives a scale. The residuals
-    # alone would also fall this far from a start such as exp(100).
-    is_still = (jnp.abs(move) < digits * jnp.abs(task.start) * norms) | (task.start == 0)
-    settled = (
-        (_is_within(digits, now, move) & (share <= 100 * digits) & (share < 0.01))
-        | (share * length <= rounding / 2)
-        | ((length <= eps**2 * first_length) & jnp.all(is_still))
-    )
-    close = (share * length <= 100 * rounding) | (share <= eps**0.35)
-    return Nearness(settled, settled | close)
-
-
-def _rank(point: Point, tolerance: float) -> Array:
-    r = point.linearised.factor.r
-    return jnp.sum(jnp.eye(len(r), dtype=bool) & (jnp.abs(r) > tolerance), dtype=r.dtype)
-
-
-def _is_blind(task: Task, now: Point, scale: Array, rank: Array, radius: Array) -> Array:
-    """Whether this is a plateau: a parameter has lost its own effect, or most never had any."""
-    norms = now.linearised.norms
-    free = ~task.box.fixed if task.box else jnp.ones(len(norms), bool)
-    dead = free & (norms == 0)
-    # A true minimum may have a lower rank too, but the region closes in on that.
-    is_wide = radius > 3 / task.eps**0.5 * _rounding(task, now)
-    has_merged = (_rank(now, 0) < rank) & (is_wide | linear_part.cancels(task, now))
-    most_are_dead = 2 * jnp.sum(dead) > jnp.sum(free)
-    if task.objective.traits.picks:  # they may be groups with no rows, if some rate or width lives
-        shaping = free & ~task.objective.traits.find_linear().linear
-        most_are_dead &= shaping.any() & ~jnp.any(shaping & ~dead)
-    blind = jnp.any(dead & (scale > 0)) | has_merged | most_are_dead
-    if task.box:  # an amplitude on its bound of 0 rightly switches off the other parameters
-        blind &= ~jnp.any(free & task.box.touches(now.x))
-    return blind & ~is_exact(task, now)
-
-
-def _is_adrift(task: Task, now: Point, first_length: Array) -> Array:
-    """Whether a parameter went so far, while it had no effect, that it has lost half its digits."""
-    norms, shaping = now.linearised.norms, ~task.objective.traits.find_linear().linear
-    travel = dot(shaping * jnp.abs(now.x - task.start), norms)
-    return travel * task.eps**0.5 > first_length + dot(jnp.abs(task.start), norms)
-
-
-def is_exact(task: Task, point: Point) -> Array:
-    return point.linearised.length <= _rounding(task, point)
 
 
 def _restrict(

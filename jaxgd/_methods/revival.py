@@ -23,6 +23,7 @@ from .._stopping import Scales
 from .._task import Task
 from . import linear_part, lm
 from .base import Outcome, Proposal, Step
+from .lm_stopping import is_exact
 
 _SCALINGS = 4
 # Multiples of a lost component's start, which may itself be where two rates met.
@@ -136,7 +137,7 @@ def _revived(task: Task, state: State, is_ending: Array) -> tuple[Array, Array]:
     length = state.origin.linearised.length
     is_zero = length <= task.eps**2 * state.search.first_length
     is_lost = lost.any() & (is_ending | linear_part.cancels(task, state.origin))
-    return is_lost & ~is_zero & ~lm.is_exact(task, state.origin), seed
+    return is_lost & ~is_zero & ~is_exact(task, state.origin), seed
 
 
 def _scaled_down(task: Task, point: Point) -> tuple[Array, Array]:

@@ -1,0 +1,53 @@
+"""Fits in which a parameter enters as its square, so that its column vanishes at 0."""
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import scipy.optimize
+from numpy.testing import assert_allclose
+
+import jaxgd
+
+T = np.linspace(-4, 4, 30)
+# The instrument alone gives a variance of 0.5, so the narrower peaks are best fitted by s = 0.
+PEAKS = np.random.default_rng(0).normal(3 * np.exp(-(T**2) / np.c_[0.5:4:16j]), 0.05)
+
+
+def least_chi2(y):
+    def residual(p):
+        return p[0] * np.exp(-(T**2) / 2 / (0.5 + p[1])) - y
+
+    return 2 * scipy.optimize.least_squares(residual, [3, 1], bounds=(0, np.inf)).cost
+
+
+@pytest.mark.parametrize(
+    ("start", "unit", "bounds"),
+    [(0, 1, None), (0, 1e-9, None), (0, 1e9, (0, None)), (1, 1, None)],
+)
+def test_a_width_in_quadrature_ends_at_the_minimum_on_or_off_its_fold(start, unit, bounds):
+    def model(p, t):
+        return p[0] * jnp.exp(-(t**2) / 2 / (0.5 + (p[1] / unit) ** 2))
+
+    f = jaxgd.fit_many(model, T, PEAKS, np.array([1.0, start]), bounds=bounds)
+    assert f.success.all()
+    assert_allclose(f.chi2, list(map(least_chi2, PEAKS)), rtol=1e-6)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_position_leaves_the_plane_of_its_beacons(dtype):
+    beacons = np.array([[0, 0, 2.5], [10, 0, 2.5], [10, 8, 2.5], [0, 8, 2.5], [5, 0, 2.5]], dtype)
+    ranges = np.linalg.norm(beacons - [3, 4, 1], axis=1).astype(dtype)
+    below = None, np.array([np.inf, np.inf, 2.5])
+    r = jaxgd.least_squares(
+        lambda p: jnp.linalg.norm(beacons - p, axis=1) - ranges, beacons.mean(0), bounds=below
+    )
+    assert r.success
+    assert_allclose(r.x, [3, 4, 1], rtol=1e-4)
+
+
+@pytest.mark.parametrize("slope", [2, -2])
+def test_a_product_leaves_zero_and_an_unused_parameter_stays(slope):
+    f = jaxgd.fit(lambda p, t: p[0] * p[1] * t + p[2], T, slope * T + 1 + np.cos(T), np.zeros(4))
+    assert f.success
+    assert_allclose(f.params[0] * f.params[1], slope, rtol=1e-6)
+    assert abs(f.params[3]) < 1e-100
