@@ -21,7 +21,8 @@ def nudged(task: Task, x: Array, dormant: Array, tries: Array) -> tuple[Array, A
     The second has mixed signs, since a product of two parameters leads down only one way.
     """
     distance = task.eps**0.5 * jnp.abs(x) + jnp.finfo(x.dtype).tiny ** 0.4
-    is_reversed = (tries > 0) & (jnp.cumsum(dormant) & 1 == 0)
+    place = jnp.sum(dormant & jnp.tri(len(x), dtype=bool), axis=1)  # `cumsum` would lose SIMD
+    is_reversed = (tries > 0) & (place & 1 == 0)
     if task.box:
         is_reversed = (is_reversed & (x > task.box.lower)) | (x >= task.box.upper)
     moved = jnp.where(dormant, x + jnp.where(is_reversed, -distance, distance), x)
