@@ -51,3 +51,17 @@ def test_a_product_leaves_zero_and_an_unused_parameter_stays(slope):
     assert f.success
     assert_allclose(f.params[0] * f.params[1], slope, rtol=1e-6)
     assert abs(f.params[3]) < 1e-100
+
+
+def test_a_width_that_lands_on_its_bound_of_zero_can_leave_it():
+    def peak(p, t):
+        return p[0] * jnp.exp(-((t - p[2]) ** 2) / 2 / (0.5 + p[1])) + p[3]
+
+    rng, bounds = np.random.default_rng(0), (np.array([-np.inf, 0, -np.inf, -np.inf]), None)
+    y = rng.normal(3 * np.exp(-(T**2) / 2 / rng.uniform(0.4, 1, (4000, 1))) + 1, 0.1)
+    starts = jaxgd.each(rng.uniform([1, 0.01, -1, 0], [5, 2, 1, 2], (4000, 4)))
+    f = jaxgd.fit_many(
+        lambda p, t: peak([p[0], p[1] ** 2, p[2], p[3]], t), T, y, starts, bounds=bounds
+    )
+    by_variance = jaxgd.fit_many(peak, T, y, np.array([3, 0.2, 0, 1]), bounds=bounds)
+    assert_allclose(f.chi2, by_variance.chi2, rtol=1e-6)

@@ -3,8 +3,8 @@
 A width added in quadrature has one, and so has a height in the plane of its beacons. The column of
 the Jacobian vanishes there, so the Gauss-Newton model cannot tell a saddle from a minimum.
 
-A parameter that starts on its fold is dormant: no step would ever move it. Before the run ends it
-is nudged a tiny way, where its slope shows whether it leads downhill.
+A parameter that starts or lands on its fold is dormant: no step would move it. Before the run ends
+it is nudged a tiny way, where its slope shows whether it leads downhill.
 """
 
 import jax.numpy as jnp

@@ -174,7 +174,7 @@ class LevenbergMarquardt(Method):
 
         def examine() -> tuple[Array, Array, Array]:
             blind = is_blind(task, now, scale, rank, radius) | is_adrift(task, now, first_length)
-            dormant = task.movable & (scale == 0)
+            dormant = task.movable & (now.linearised.norms == 0)
             nudges, nudged = folds.nudged(task, now.x, dormant, state.vain_nudges)
             nudges &= ~is_exact(task, now)
             return blind, nudges, jnp.where(nudges, nudged, x)
