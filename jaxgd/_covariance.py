@@ -86,9 +86,8 @@ def _steady_hessian(objective: Objective, x: Array, free: Array) -> tuple[Array,
     def step(x: Array, _: None) -> tuple[Array, tuple[Array, Array]]:
         point, hessian = objective.evaluate(x), objective.hessian(x)
         error = reciprocal(jnp.sqrt(jnp.abs(jnp.diagonal(hessian))))
-        unseen = jnp.abs(point.grad) * error + 10 * jnp.sqrt(
-            objective.traits.eps * jnp.abs(point.value)
-        )
+        rounding = objective.traits.eps * jnp.abs(point.value)
+        unseen = jnp.abs(point.grad) * error + 10 * jnp.sqrt(rounding)  # in standard errors
         # Away from 0, where a domain is least likely to end.
         outwards = jnp.sign(x) * jnp.minimum(error * jnp.minimum(unseen, 0.01), jnp.abs(x))
         return x + jnp.where(free, outwards, 0), (point.grad, hessian)

@@ -146,12 +146,8 @@ class LevenbergMarquardt(Method):
         self, task: Task, state: State, outcome: Outcome, x: Array
     ) -> tuple[State, Proposal]:
         """Say how near the minimum is, beside the proposal of `x`."""
-        now, scale, radius, first_length = (
-            outcome.now,
-            state.scale,
-            state.radius,
-            state.first_length,
-        )
+        now, first_length = outcome.now, state.first_length
+        scale, radius = state.scale, state.radius
         length, rounding = now.linearised.length, rounding_length(task, now)
         # The part of the residual's length that a Gauss-Newton step would remove.
         share = _size(now.linearised.factor.qtr * reciprocal(length))
