@@ -124,8 +124,7 @@ def uneven_scales(start: Array) -> Array:
 
 
 def _dormant(task: Task, now: Point) -> Array:
-    dormant = (now.x == task.start) & (now.grad == 0)
-    return dormant & ~task.box.fixed if task.box else dormant
+    return (now.x == task.start) & (now.grad == 0) & task.movable
 
 
 def _held_by_symmetry(task: Task, now: Point) -> Array:
