@@ -53,6 +53,15 @@ def test_a_product_leaves_zero_and_an_unused_parameter_stays(slope):
     assert abs(f.params[3]) < 1e-100
 
 
+def test_a_product_leaves_zero_with_an_unused_parameter_between_its_factors():
+    def model(p, t):
+        return p[0] * p[2] * t + p[3] + p[4] * t**2 + p[5] * jnp.cos(3 * t)
+
+    f = jaxgd.fit(model, T, 1 - 2 * T + np.cos(T), np.zeros(6))
+    assert f.success
+    assert_allclose(f.params[0] * f.params[2], -2, rtol=1e-6)
+
+
 def test_a_width_that_lands_on_its_bound_of_zero_can_leave_it():
     def peak(p, t):
         return p[0] * jnp.exp(-((t - p[2]) ** 2) / 2 / (0.5 + p[1])) + p[3]

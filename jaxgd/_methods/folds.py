@@ -18,15 +18,16 @@ from .base import Step
 def nudged(task: Task, x: Array, dormant: Array, tries: Array) -> tuple[Array, Array]:
     """Whether a nudge is left after so many `tries`, and the point that it leads to.
 
-    The second has mixed signs, since a product of two parameters leads down only one way.
+    A product of two parameters leads down only one way. So the later nudges take their signs from
+    the bits of each one's place among the dormant, which gives every pair opposite signs once.
     """
     distance = task.eps**0.5 * jnp.abs(x) + jnp.finfo(x.dtype).tiny ** 0.4
-    place = jnp.sum(dormant & jnp.tri(len(x), dtype=bool), axis=1)  # `cumsum` would lose SIMD
-    is_reversed = (tries > 0) & (place & 1 == 0)
+    earlier = dormant & jnp.tri(len(x), k=-1, dtype=bool)  # `cumsum` would lose SIMD
+    is_reversed = (2 * jnp.sum(earlier, axis=1, dtype=jnp.int32) >> tries) & 1 == 1
     if task.box:
         is_reversed = (is_reversed & (x > task.box.lower)) | (x >= task.box.upper)
     moved = jnp.where(dormant, x + jnp.where(is_reversed, -distance, distance), x)
-    return tries < jnp.minimum(jnp.sum(dormant), 2), task.feasible(moved)
+    return (2 * jnp.sum(dormant, dtype=jnp.int32) - 1) >> tries > 0, task.feasible(moved)
 
 
 def leads_down(task: Task, step: Step) -> Array:
