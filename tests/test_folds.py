@@ -74,3 +74,20 @@ def test_a_width_that_lands_on_its_bound_of_zero_can_leave_it():
     )
     by_variance = jaxgd.fit_many(peak, T, y, np.array([3, 0.2, 0, 1]), bounds=bounds)
     assert_allclose(f.chi2, by_variance.chi2, rtol=1e-6)
+
+
+@pytest.mark.parametrize("slope", [-0.3, -0.01])
+def test_squared_coefficients_give_the_non_negative_fit(slope):
+    powers = (T[:, None] + 4) ** np.arange(1, 4)
+    y = np.random.default_rng(0).normal(1 + slope * T, 0.05, (64, len(T)))
+    f = jaxgd.fit_many(lambda p, powers: p[0] + powers @ p[1:] ** 2, powers, y, np.ones(4))
+    least = [scipy.optimize.nnls(powers - powers.mean(0), row - row.mean())[1] ** 2 for row in y]
+    assert f.success.all()
+    assert_allclose(f.chi2, least, rtol=1e-6)
+
+
+def test_equal_factors_do_not_end_on_their_saddle():
+    y = np.random.default_rng(0).normal(1 - np.c_[0.1:3:64j] * T, 0.05)
+    f = jaxgd.fit_many(lambda p, t: p[0] + p[1] * p[2] * t, T, y, np.array([0.0, 1, 1]))
+    assert f.success.all()
+    assert_allclose(f.params[:, 1] * f.params[:, 2], np.polyfit(T, y.T, 1)[0], rtol=1e-6)

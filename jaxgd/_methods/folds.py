@@ -13,6 +13,7 @@ from jax import Array
 from .._linalg import reciprocal
 from .._task import Task
 from .base import Step
+from .lm_stopping import independent
 
 
 def nudged(task: Task, x: Array, dormant: Array, tries: Array) -> tuple[Array, Array]:
@@ -41,15 +42,26 @@ def reach(step: Step) -> Array:
     return jnp.sqrt(norms * reciprocal(jnp.abs(step.delta))) * jnp.sqrt(length)
 
 
-def has_crossed_minimum(task: Task, step: Step, scale: Array, slight: Array) -> Array:
-    """Whether a rejected step crossed a fold, from where no move of `slight` length is left.
+def narrowed(shape: Array, crossed: Array) -> Array:
+    """The trust region, such that the damping which a fold needs does not slow the rest."""
+    return jnp.where(crossed, 30 * shape, shape)
 
-    Its column is far below the `scale` that it once had, and is judged by that.
+
+def closes_in(
+    task: Task, step: Step, crossed: Array, scale: Array, slight: Array
+) -> tuple[Array, Array]:
+    """The folds that rejected steps have `crossed` uphill, and whether this is a minimum on them.
+
+    It is if no move of `slight` length is left. A fold's column is far below the `scale` that it
+    once had, and is judged by that.
     """
     before, trial = step.before, step.trial
+    norms, trial_norms = before.linearised.norms, trial.linearised.norms
     turns = (before.grad * jnp.sign(step.delta) <= 0) & (trial.grad * jnp.sign(step.delta) > 0)
-    has_faded = jnp.maximum(before.linearised.norms, trial.linearised.norms) < scale / 100
-    is_fold = turns & has_faded & (trial.linearised.norms > 1.5 * before.linearised.norms)
-    limits = slight * jnp.where(is_fold, scale, before.linearised.norms)
-    is_level = jnp.all(jnp.abs(task.free(before, before.grad)) <= limits)
-    return is_level & (jnp.sum(is_fold) == 1)  # two may be a product, which is a saddle
+    crossed |= turns & (trial_norms > 1.5 * norms)
+    crossed &= jnp.maximum(norms, trial_norms) < scale / 100
+    crossed &= (trial.grad - before.grad) * jnp.sign(step.delta) >= 0
+    # Two folds with parallel columns may be a product, which is a saddle.
+    crossed &= (jnp.sum(crossed) == 1) | jnp.all(~crossed | independent(trial, task.eps**0.35))
+    limits = slight * jnp.where(crossed, scale, norms)
+    return crossed, crossed.any() & jnp.all(jnp.abs(task.free(before, before.grad)) <= limits)

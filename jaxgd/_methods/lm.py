@@ -53,6 +53,8 @@ class State(NamedTuple):
     nudging: Array
     """Whether the step on trial is from `folds.nudged`."""
     vain_nudges: Array
+    crossed: Array
+    """The parameters that `folds.closes_in` has found on a fold."""
 
 
 @record
@@ -71,7 +73,8 @@ class LevenbergMarquardt(Method):
     def init(self, task: Task) -> State:
         zero = jnp.zeros((), task.start.dtype)
         scale, no, count = jnp.zeros_like(task.start), jnp.bool_(False), jnp.int32(0)
-        return State(scale, zero, zero, zero, zero, zero, zero, no, count, count, no, count)
+        none = jnp.zeros(len(scale), bool)
+        return State(scale, zero, zero, zero, zero, zero, zero, no, count, count, no, count, none)
 
     def empty_model(self, x: Array) -> Linearisation:
         vector, square = jnp.zeros_like(x), jnp.zeros((len(x), len(x)), x.dtype)
@@ -123,6 +126,7 @@ class LevenbergMarquardt(Method):
         origin, allowed = select(correcting, (step.trial, 0.3 * state.distance), (now, radius))
         stage, shape, box = linear_part.opening(task, outcome, state.stage, retries, scale)
         shape = linear_part.projected(task, shape, state.ticks, correcting)
+        shape = folds.narrowed(shape, state.crossed)
         room = _room(state, outcome) if task.box else 1.0
         x, predicted, distance = _step(task, origin, shape, allowed, box, room)
         radius, distance, predicted = select(
@@ -158,10 +162,10 @@ class LevenbergMarquardt(Method):
         )
         rank = jnp.maximum(rank, state.rank)
         slight = digits(task) * length + rounding
-        at_fold = lax.cond(
-            ~outcome.accepted & ~state.nudging & (radius <= 30 * slight),
-            lambda: folds.has_crossed_minimum(task, outcome.step, scale, slight),
-            lambda: False,
+        crossed, at_fold = lax.cond(
+            ~outcome.accepted & ~state.nudging & (radius <= length / 100 + 30 * slight),
+            lambda: folds.closes_in(task, outcome.step, state.crossed, scale, slight),
+            lambda: (state.crossed, False),
         )
         near = nearness(task, now, share, slack, first_length)
         near = Nearness(near.settled | at_fold, near.close | at_fold)
@@ -178,7 +182,9 @@ class LevenbergMarquardt(Method):
         blind, nudges, x = lax.cond(near.close & ~is_root, examine, lambda: (False, False, x))
         stuck = (outcome.scales.idle >= 20) | (blind & near.settled & ~nudges)
         stuck |= ~outcome.accepted & ~(radius > task.eps * rounding)
-        state = state._replace(rank=rank, share=share, ticks=state.ticks + 1, nudging=nudges)
+        state = state._replace(
+            rank=rank, share=share, ticks=state.ticks + 1, nudging=nudges, crossed=crossed
+        )
         return state, Proposal(x, near.provided(~blind & ~nudges), stuck)
 
 

@@ -49,9 +49,14 @@ def nearness(
     return Nearness(settled, settled | close)
 
 
-def rank_of(point: Point, tolerance: float) -> Array:
+def independent(point: Point, tolerance: float) -> Array:
+    """The columns with more than a share `tolerance` of their length outside the earlier ones."""
     r = point.linearised.factor.r
-    return jnp.sum(jnp.eye(len(r), dtype=bool) & (jnp.abs(r) > tolerance), dtype=r.dtype)
+    return jnp.any(jnp.eye(len(r), dtype=bool) & (jnp.abs(r) > tolerance), axis=1)
+
+
+def rank_of(point: Point, tolerance: float) -> Array:
+    return jnp.sum(independent(point, tolerance), dtype=point.x.dtype)
 
 
 def is_blind(task: Task, now: Point, scale: Array, rank: Array, radius: Array) -> Array:
