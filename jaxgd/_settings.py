@@ -91,7 +91,7 @@ def _trace_prox(prox: Prox | None, start: Parameters, limited: bool) -> TracedPr
         return None
     if not isinstance(prox, Prox):
         raise TypeError(f"prox must come from jaxgd.prox, as in jaxgd.prox.l1(0.1), not {prox!r}")
-    if limited and not prox.is_separable:
+    if limited and (prox.is_projection or not prox.is_separable):
         raise ValueError("bounds and fixed combine with the l1 and elastic_net prox, but no other")
 
     def on_leaves(fun: Callable[..., PyTree], *shapes: Any) -> Traced:
@@ -101,8 +101,9 @@ def _trace_prox(prox: Prox | None, start: Parameters, limited: bool) -> TracedPr
 
         return trace(call, start.leaves, *shapes)
 
-    pool = on_leaves(prox.pool) if prox.pool and start.layout.is_real else None
-    return TracedProx(on_leaves(prox.apply, start.leaves), on_leaves(prox.penalty), pool)
+    return TracedProx(
+        on_leaves(prox.apply, start.leaves), on_leaves(prox.penalty), prox.is_projection
+    )
 
 
 def run(

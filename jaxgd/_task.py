@@ -21,7 +21,7 @@ class TracedProx:
     apply: Traced
     """(leaves, steps) -> leaves"""
     penalty: Traced
-    pool: Traced | None
+    is_projection: bool = static()
 
 
 @record

@@ -12,11 +12,20 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from optax import projections
 
+from ._groups import Groups
 from ._params import is_parameter, spread
 from ._pytree import PyTree, is_traced, split
 
 __all__ = ["Prox", "elastic_net", "group_lasso", "l1", "projection"]
+
+_BOXES = (
+    projections.projection_box,
+    projections.projection_hypercube,
+    projections.projection_linf_ball,
+    projections.projection_non_negative,
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,8 +35,6 @@ class Prox:
     apply: Callable[[PyTree, Any], PyTree]
     """Its steps are a list, with an array for each leaf. A projection has no use for them."""
     penalty: Callable[[PyTree], Any]
-    pool: Callable[[PyTree], PyTree] | None = None
-    """Gives each entry the norm of its group, which shares a step. None if all share one."""
     is_separable: bool = False
     is_projection: bool = False
 
@@ -59,13 +66,13 @@ def elastic_net(l1: Any, l2: Any) -> Prox:
 
     def apply(tree: PyTree, steps: list[jax.Array]) -> PyTree:
         pairs = zip(terms(tree), steps)
-        shrunk = [_shrink(x, jnp.abs(x), t * a) / (1 + t * b) for (x, a, b), t in pairs]
+        shrunk = [_shrink(x, t * a) / (1 + t * b) for (x, a, b), t in pairs]
         return split(tree, is_parameter)[1](shrunk)
 
     def penalty(tree: PyTree) -> Any:
         return sum(jnp.sum(jnp.abs(x) * (a + b * jnp.abs(x) / 2)) for x, a, b in terms(tree))
 
-    return Prox(apply, penalty, pool=lambda tree: tree, is_separable=True)
+    return Prox(apply, penalty, is_separable=True)
 
 
 def group_lasso(weight: Any, groups: Any = None) -> Prox:
@@ -83,26 +90,23 @@ def group_lasso(weight: Any, groups: Any = None) -> Prox:
     _require_nonnegative(weight)
 
     def terms(tree: PyTree) -> Any:
-        """For each leaf: it, its weight, the norm of each group and the group of each entry."""
+        """For each leaf: it, its weight and its groups."""
         weights = spread(weight, tree, "the prox weight", 0.0)
         labels = spread(groups, tree, "groups", 0)
         for x, w, label in zip(split(tree, is_parameter)[0], weights, labels):
             if w.shape:
                 raise ValueError("group_lasso takes one weight for each leaf, not an array")
-            names, member = np.unique(np.broadcast_to(label, x.shape).ravel(), return_inverse=True)
-            squares = jax.ops.segment_sum((x * jnp.conj(x)).real.ravel(), member, len(names))
-            norms = jnp.where(squares > 0, jnp.sqrt(jnp.where(squares > 0, squares, 1)), 0)
-            yield x, w, norms, member.reshape(x.shape)
+            yield x, w, Groups.of(np.broadcast_to(label, x.shape))
 
     def apply(tree: PyTree, steps: list[jax.Array]) -> PyTree:
         pairs = zip(terms(tree), steps)
-        shrunk = [_shrink(x, norms[member], t * w) for (x, w, norms, member), t in pairs]
+        shrunk = [in_leaf.shrink(x, t * w) for (x, w, in_leaf), t in pairs]
         return split(tree, is_parameter)[1](shrunk)
 
     def penalty(tree: PyTree) -> Any:
-        return sum(w * jnp.sum(norms) for _, w, norms, _ in terms(tree))
+        return sum(w * jnp.sum(in_leaf.norms(x)) for x, w, in_leaf in terms(tree))
 
-    return Prox(apply, penalty, lambda tree: [norms[member] for *_, norms, member in terms(tree)])
+    return Prox(apply, penalty)
 
 
 def projection(project: Callable[..., PyTree], *args: Any, **kwargs: Any) -> Prox:
@@ -118,10 +122,11 @@ def projection(project: Callable[..., PyTree], *args: Any, **kwargs: Any) -> Pro
     def apply(tree: PyTree, steps: list[jax.Array]) -> PyTree:
         return project(tree, *args, **kwargs)
 
-    return Prox(apply, lambda tree: 0.0, is_projection=True)
+    return Prox(apply, lambda tree: 0.0, is_separable=project in _BOXES, is_projection=True)
 
 
-def _shrink(x: jax.Array, size: jax.Array, amount: jax.Array) -> jax.Array:
+def _shrink(x: jax.Array, amount: jax.Array) -> jax.Array:
+    size = jnp.abs(x)
     keeps = (size > amount) | (amount == 0)
     return jnp.where(keeps, x - amount * x / jnp.where(size > 0, size, 1), 0)
 

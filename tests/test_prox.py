@@ -142,3 +142,62 @@ def test_groups_in_their_own_units(dtype, slack):
     assert r.success
     assert r.nfev < 500
     assert_allclose(np.array(r.x) * np.c_[list(units)], solve((1.0,) * 4).x, atol=slack)
+
+
+def in_mixed_units(penalty, ratio, start, dtype):
+    """A regression whose first feature is `ratio` times as large, with its weights scaled back."""
+    units = np.array([ratio, *np.ones(11)])
+    r = jaxgd.minimize(
+        lambda w, a, b: jnp.mean((a @ w - b) ** 2) / 2,
+        (start / units).astype(dtype),
+        ((A * units).astype(dtype), B.astype(dtype)),
+        prox=penalty,
+    )
+    return r, r.x * units
+
+
+@pytest.mark.filterwarnings("ignore::jaxgd.ConvergenceWarning")
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_no_variable_is_left_behind_in_mixed_units(dtype):
+    labels, weight = np.arange(12) // 2, 0.05
+    for ratio, start in ((1e3, 1), (1e5, 0), (1e7, 1), (1e10, 0)):
+        positive = prox.projection(optax.projections.projection_non_negative)
+        r, scaled = in_mixed_units(positive, ratio, start, dtype)
+        assert r.success
+        assert_allclose(scaled, scipy.optimize.nnls(A, B)[0], atol=2e-3)
+
+        r, scaled = in_mixed_units(prox.group_lasso(weight, labels), ratio, start, dtype)
+        slopes = A.T @ (A @ scaled - B) / len(B)
+        norms = np.sqrt(np.bincount(labels, np.square(r.x, dtype=float)))[labels]
+        assert r.success
+        assert abs(slopes[0]) < 2e-3
+        used = (norms > 0) & (np.arange(12) > 0)
+        assert_allclose(slopes[used], -weight * r.x[used] / norms[used], atol=2e-3)
+        assert np.all(np.bincount(labels, ~used * slopes**2) <= weight**2)
+
+        ball = prox.projection(optax.projections.projection_l2_ball, 100)
+        r, scaled = in_mixed_units(ball, ratio, start, dtype)
+        assert not r.success or np.allclose(scaled, np.linalg.lstsq(A, B)[0], atol=2e-3)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_ball_holds_a_linear_or_concave_objective(dtype):
+    ball = prox.projection(optax.projections.projection_l2_ball)
+    rows, moments = A.astype(dtype), (A.T @ A).astype(dtype)
+    r = jaxgd.batch(lambda c: jaxgd.minimize(lambda x: c @ x, 0 * c, prox=ball))(rows)
+    assert r.success.all()
+    assert_allclose(r.fun, -np.linalg.norm(A, axis=1), rtol=1e-5)
+    r = jaxgd.batch(lambda x0: jaxgd.minimize(lambda x: -x @ moments @ x, x0, prox=ball))(rows)
+    assert r.success.all()
+    assert_allclose(r.fun, -np.linalg.eigvalsh(A.T @ A)[-1], rtol=1e-5)
+
+
+def test_a_warm_start_on_the_simplex_converges():
+    simplex = prox.projection(optax.projections.projection_simplex)
+    solve = jaxgd.batch(
+        lambda x0, c: jaxgd.minimize(lambda x: squares(x) + c @ x, x0, prox=simplex)
+    )
+    first = solve(np.zeros(A.shape, "float32"), A.astype("float32"))
+    again = solve(first.x, A.astype("float32"))
+    assert again.success.all()
+    assert_allclose(again.x, solve(0 * A, A).x, atol=1e-3)

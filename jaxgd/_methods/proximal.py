@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._linalg import dot, every, length
+from .._linalg import dot, every, length, reciprocal
 from .._pytree import record
-from .._stopping import Scales, noise_over
+from .._stopping import Nearness, Scales, noise_over
 from .._task import Task
 from . import line_search
 from .base import Method, Outcome, Proposal, Step
 from .secant import Secant
-from .units import Tally
+from .units import Tally, catch_up, guessed_inverse, visible
 
 
 class State(NamedTuple):
@@ -32,6 +32,10 @@ class State(NamedTuple):
     """The extrapolated point that the trial came from."""
     rejections: Array
     secant: Secant
+    peak: Array
+    """The largest size that each entry of the gradient has had."""
+    checking: Array
+    """Whether the trial is from `_check`. If it gains nothing, the run has converged."""
 
 
 @record
@@ -43,13 +47,16 @@ class Proximal(Method):
     def init(self, task: Task) -> State:
         x, prox = task.start, task.settings.prox
         one, count = jnp.ones((), x.dtype), jnp.int32(0)
-        metric, tally = (jnp.ones_like(x), Tally.empty(x)) if prox and prox.pool else (one, None)
-        return State(one, metric, tally, count, count, x, count, Secant.empty(x))
+        has_units = prox and not prox.is_projection and task.settings.layout.is_real
+        metric, tally = (jnp.ones_like(x), Tally.empty(x)) if has_units else (one, None)
+        secant, peak = Secant.empty(x), jnp.zeros_like(x)
+        return State(one, metric, tally, count, count, x, count, secant, peak, jnp.bool_(False))
 
     def accepts(self, task: Task, state: State, step: Step, scales: Scales) -> Array:
         is_stable = state.rate * step.curvature <= 1.5 * dot(step.delta, step.delta / state.metric)
         hidden = noise_over(step.delta, step.before.value, scales, task.eps)
-        return jnp.where(jnp.abs(step.rise) <= hidden, is_stable, step.rise < 0)
+        usual = jnp.where(jnp.abs(step.rise) <= hidden, is_stable, step.rise < 0)
+        return jnp.where(state.checking, step.rise < -visible(step, scales, task.eps), usual)
 
     def is_idle(self, task: Task, step: Step, scales: Scales) -> Array:
         # Momentum builds the gradient's rounding up into steps of many roundings of x.
@@ -60,9 +67,16 @@ class Proximal(Method):
         before, now, accepted = outcome.step.before, outcome.now, outcome.accepted
         step, change = now.x - before.x, now.grad - before.grad
         uphill = dot(state.origin - now.x, step / state.metric) > 0
-        streak = jnp.where(accepted & ~uphill & ~outcome.first, state.streak + 1, 0)
+        caught_up = state.checking & accepted
+        streak = jnp.where(accepted & ~uphill & ~outcome.first & ~caught_up, state.streak + 1, 0)
         overshoots = jnp.minimum(state.overshoots + (~accepted & (state.streak > 0)), 10)
         rate, (metric, tally) = _rate(task, state, outcome), _metric(task, state, outcome)
+        peak = jnp.maximum(state.peak, jnp.abs(now.grad))
+        rate = jnp.where(caught_up, state.rate, rate)
+        if tally is not None:
+            metric = jnp.maximum(
+                metric, jnp.where(caught_up, guessed_inverse(outcome, peak) / rate, 0)
+            )
 
         momentum = jnp.minimum(streak / (streak + 3), self.momentum).astype(step.dtype)
         origin, rates = now.x + momentum * step, rate * metric
@@ -72,11 +86,15 @@ class Proximal(Method):
         stuck = (rejections > 2 * line_search.MAX_TRIALS) | (
             (outcome.scales.idle >= 30) & every(x == now.x)
         )
-        proposal = Proposal(
-            x, estimate.nearness(task, outcome, metric), stuck, task.slope(now, rates)
+        near, checks = estimate.nearness(task, outcome, metric), state.checking
+        ends = state.checking & ~accepted
+        if task.settings.tol is None:
+            checks = near.settled | (near.close & (stuck | (outcome.scales.idle >= 3)))
+            x = lax.cond(checks, lambda: _check(task, outcome, rates, peak), lambda: x)
+        state = State(
+            rate, metric, tally, streak, overshoots, origin, rejections, estimate, peak, checks
         )
-        state = State(rate, metric, tally, streak, overshoots, origin, rejections, estimate)
-        return state, proposal
+        return state, Proposal(x, Nearness(ends, ends), stuck & ~checks, task.slope(now, rates))
 
 
 def _rate(task: Task, state: State, outcome: Outcome) -> Array:
@@ -93,21 +111,24 @@ def _rate(task: Task, state: State, outcome: Outcome) -> Array:
 
 
 def _metric(task: Task, state: State, outcome: Outcome) -> tuple[Array, Tally | None]:
-    step, layout, prox = outcome.step, task.settings.layout, task.settings.prox
-    if state.tally is None or prox is None or (pool := prox.pool) is None:
+    if state.tally is None:
         return state.metric, None
-
-    def pooled(vector: Array) -> Array:
-        return layout.flatten(pool(layout.unflatten(vector)))
-
+    step = outcome.step
     change, counts = step.trial.grad - step.before.grad, outcome.accepted & (step.curvature > 0)
-    tally = state.tally.plus(pooled(step.delta), pooled(change), step.curvature, counts)
+    tally = state.tally.plus(step.delta, change, step.curvature, counts)
     # In a valley the steps are alike, so it takes more of them to tell the units.
     return lax.cond(
         tally.pairs >= 5 + 2 * state.overshoots,
-        lambda: (
-            tally.rescale(state.metric, task.eps * pooled(outcome.now.x)),
-            Tally.empty(step.delta),
-        ),
+        lambda: (tally.rescale(state.metric, task.eps * outcome.now.x), Tally.empty(step.delta)),
         lambda: (state.metric, tally),
     )
+
+
+def _check(task: Task, outcome: Outcome, rates: Array, peak: Array) -> Array:
+    """A step in the variables that lag behind, as those in large units do."""
+    now = outcome.now
+    # Their part of the usual step may be lost in the rounding of x.
+    rates = jnp.maximum(rates, task.eps**0.5 * length(now.x) * reciprocal(length(now.grad)))
+    slope = (now.x - task.feasible(now.x - rates * now.grad, rates)) / rates
+    search, _ = catch_up(task, outcome._replace(now=now._replace(grad=slope)), peak)
+    return search.point(task, now.x)

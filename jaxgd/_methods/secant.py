@@ -58,9 +58,8 @@ class Secant(NamedTuple):
         is_near = (length(step) <= eps**0.4 * outcome.scales.reach) | (
             gain <= eps * jnp.abs(now.value)
         )
-        return near.provided(
-            is_near & ((jnp.minimum(self.short, self.long) > 0) | every(step == 0))
-        )
+        is_held = every(jnp.abs(step) <= 8 * eps * jnp.abs(now.x))  # as by a wall
+        return near.provided(is_near & ((jnp.minimum(self.short, self.long) > 0) | is_held))
 
 
 def _curvature(

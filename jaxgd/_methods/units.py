@@ -8,9 +8,9 @@ from jax import Array
 
 from .._linalg import dot, reciprocal
 from .._pytree import select
-from .._stopping import noise
+from .._stopping import Scales, noise
 from .._task import Task
-from .base import Outcome
+from .base import Outcome, Step
 from .line_search import Search
 
 
@@ -47,6 +47,11 @@ class Tally(NamedTuple):
 def guessed_inverse(outcome: Outcome, peak: Array) -> Array:
     """The inverse curvatures, if each variable's `peak` slope gave an equal share of the drop."""
     return outcome.scales.drop(outcome.now.value) / len(peak) * reciprocal(peak) * reciprocal(peak)
+
+
+def visible(step: Step, scales: Scales, eps: float) -> Array:
+    """The least drop with which a check disproves a minimum."""
+    return noise(step.before.value, eps) + noise(scales.first_value, eps**2)
 
 
 def catch_up(task: Task, outcome: Outcome, peak: Array) -> tuple[Search, Array]:
