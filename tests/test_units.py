@@ -164,3 +164,15 @@ def test_column_of_years_among_many_float32_features():
         dtype="float32",
     )
     assert_allclose(solve(features, targets).fun, least, rtol=0.01)
+
+
+def test_lbfgs_goes_on_while_short_steps_beside_an_offset_still_gain():
+    def roughness(x, y):
+        return jnp.sum((x - y) ** 2) + 1600 * jnp.sum(jnp.diff(x, 2) ** 2)
+
+    y = np.random.default_rng(0).normal(1000 + np.sin(np.linspace(0, 6, 400)), 0.3).astype("f4")
+    bends = np.diff(np.eye(400), 2, axis=0)
+    smooth = np.linalg.solve(np.eye(400) + 1600 * bends.T @ bends, y)
+    r = jaxgd.minimize(roughness, y, (y,))
+    assert r.success
+    assert r.fun < 1.02 * roughness(smooth, y)

@@ -139,8 +139,13 @@ class LBFGS(LineSearchMethod):
         softest = jnp.maximum(model.gamma, jnp.where(model.stored > 1, 0.97 * state.softest, 0))
         grad = task.free(now, now.grad)
         way = direction if self.memory else -softest * (grad * model.unit)
-        near = nearness(now, way, jnp.abs(dot(now.grad, way)) / 2, scales, task.eps)
-        near = confirmed(near, task, now, scales)
+        gain = jnp.abs(dot(now.grad, way)) / 2
+        near = confirmed(nearness(now, way, gain, scales, task.eps), task, now, scales)
+        # Beside a large offset in x every step is short, however much it gains.
+        is_slight = gain <= task.eps**0.8 * jnp.abs(now.value) + task.eps**1.6 * scales.drop(
+            now.value
+        )
+        near = near._replace(settled=near.settled & is_slight)
         # One short step may be luck, since the model knows few directions; two are evidence.
         settled = near.settled & learned & state.was_settled
         was_settled = jnp.where(learned, near.settled, state.was_settled)
