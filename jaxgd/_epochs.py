@@ -32,6 +32,30 @@ class Best(NamedTuple):
     epoch: Any
 
 
+class Growth(NamedTuple):
+    """Whether the last epoch's loss is a millionfold that of the start."""
+
+    has_blown_up: Any
+    early_loss: Any
+    """The largest mean of the first two epochs."""
+    first_loss: Any
+    """The largest of the first two steps."""
+    first_size: Any
+
+    def after(self, before: State, leaves: list[Array], loss: Array, opening: Array) -> Growth:
+        def size(leaves: list[Array]) -> Array:
+            return sum(jnp.sum(jnp.abs(a), dtype=self.first_size.dtype) for a in leaves) + zero
+
+        zero = jnp.zeros_like(self.first_size)
+        first = jnp.abs(opening).max() + zero, size(before.leaves)
+        first_loss, first_size = select(before.epoch == 0, first, self[2:])
+        early = jnp.maximum(self.early_loss, jnp.where(before.epoch < 2, jnp.abs(loss), 0))
+        # At an exact fit the first steps' loss is only rounding, so the parameters must grow too.
+        has_left = (first_loss > 0) & (size(leaves) > 10 * first_size)
+        reference = jnp.where(has_left, jnp.minimum(first_loss, early), early)
+        return Growth((reference > 0) & (loss / 1e6 > reference), early, first_loss, first_size)
+
+
 @record
 class State:
     leaves: list[Any]
@@ -42,6 +66,7 @@ class State:
     epoch: Any
     status: Any
     best: Best | None
+    growth: Growth
 
     @classmethod
     def first(
@@ -52,9 +77,11 @@ class State:
         key: Any,
         keeps_best: bool,
     ) -> State:
-        worst = np.asarray(np.inf, jax.dtypes.canonicalize_dtype(float))
-        best = Best(leaves, model_state, worst, np.int32(0)) if keeps_best else None
-        return cls(leaves, model_state, optimizer, key, np.int32(0), np.int32(Status.RUNNING), best)
+        zero, worst = np.array([0, np.inf], jax.dtypes.canonicalize_dtype(float))
+        epoch, growth = np.int32(0), Growth(np.False_, zero, zero, zero)
+        best = Best(leaves, model_state, worst, epoch) if keeps_best else None
+        status = np.int32(Status.RUNNING)
+        return cls(leaves, model_state, optimizer, key, epoch, status, best, growth)
 
 
 @record
@@ -69,16 +96,19 @@ class Trainer:
     """The sharding of a batch, if the devices share the work of each step."""
 
     @jax.jit
-    def outcome(
-        self, state: State, has_blown_up: Any
-    ) -> tuple[list[Array], list[Array], Array, Array]:
+    def outcome(self, state: State) -> tuple[list[Array], list[Array], Array, Array]:
         """The parameters and state to return, the status, and whether that is a success."""
         kept = self.program.answer(state.leaves, state.optimizer), state.model_state
         if state.best:
             kept = select(state.best.epoch > 0, state.best[:2], kept)
-        at_the_end = jnp.where(has_blown_up & (not state.best), Status.DIVERGED, Status.MAX_STEPS)
-        status = jnp.where(state.status == Status.RUNNING, jnp.int32(at_the_end), state.status)
-        return *kept, status, (status == Status.MAX_STEPS) | (status == Status.CONVERGED)
+        status = jnp.where(
+            state.status == Status.RUNNING, jnp.int32(Status.MAX_STEPS), state.status
+        )
+        has_ended = (status == Status.MAX_STEPS) | (status == Status.CONVERGED)
+        diverged = has_ended & state.growth.has_blown_up
+        if state.best:  # which saves a run that got somewhere first
+            diverged &= state.best.epoch <= 1
+        return *kept, jnp.where(diverged, jnp.int32(Status.DIVERGED), status), has_ended & ~diverged
 
 
 @functools.partial(jax.jit, static_argnames="capacity")
@@ -111,7 +141,10 @@ def run_epochs(trainer: Trainer, state: State, count: Any, capacity: int) -> tup
 def _epoch(trainer: Trainer, state: State) -> tuple[State, Record]:
     run_key = jax.random.wrap_key_data(state.key, impl=trainer.key_impl)
     shuffle, for_steps, for_checks = jax.random.split(jax.random.fold_in(run_key, state.epoch), 3)
-    (leaves, model_state, optimizer), finite, loss, aux = _learn(trainer, state, shuffle, for_steps)
+    (leaves, model_state, optimizer), finite, (loss, aux), opening = _learn(
+        trainer, state, shuffle, for_steps
+    )
+    growth = state.growth.after(state, leaves, loss, opening)
 
     epoch, best, held_out = state.epoch + 1, state.best, None
     status = jnp.where(finite, state.status, jnp.int32(Status.NON_FINITE))
@@ -125,18 +158,18 @@ def _epoch(trainer: Trainer, state: State) -> tuple[State, Record]:
             status = jnp.where(is_over, jnp.int32(Status.CONVERGED), status)
             is_useless = jnp.isnan(now.loss) | (is_over & (best.epoch == 0))
             status = jnp.where(is_useless, jnp.int32(Status.NON_FINITE), status)
-    state = State(leaves, model_state, optimizer, state.key, epoch, status, best)
+    state = State(leaves, model_state, optimizer, state.key, epoch, status, best, growth)
     return state, Record(loss, held_out, aux)
 
 
 def _learn(
     trainer: Trainer, state: State, shuffle: Array, key: Array
-) -> tuple[Any, Array, Array, PyTree]:
-    """One pass: its last sound weights and states, whether all were so, its mean loss and aux."""
+) -> tuple[Any, Array, tuple[Array, PyTree], Array]:
+    """The last sound weights and states, whether all were so, the means, and the first losses."""
     order = jax.random.permutation(shuffle, len(trainer.rows[0]))
     start = state.leaves, state.model_state, state.optimizer
 
-    def sweep(visit: Callable[..., tuple[Any, PyTree]], carry: Any) -> tuple[Any, PyTree]:
+    def sweep(visit: Callable[..., tuple[Any, PyTree]], carry: Any) -> tuple[Any, ...]:
         steps, size = trainer.program.steps, trainer.batch_size
         return _sweep(visit, carry, steps, trainer.rows, order, size, key)
 
@@ -153,14 +186,14 @@ def _learn(
         return (select(alive, current, good), moved, alive), None
 
     def replay(_: Any) -> tuple[Array, Any]:
-        (good, _, _), _ = sweep(guarded, (start, start, jnp.bool_(True)))
+        (good, _, _), *_ = sweep(guarded, (start, start, jnp.bool_(True)))
         return jnp.bool_(True), good
 
-    end, (loss, aux) = sweep(plain, start)
+    end, (loss, aux), (opening, _) = sweep(plain, start)
     finite = jnp.isfinite(loss) & _is_sound(*end[:2])
     # A healthy step pays for no check: an epoch that went wrong is run again, carefully.
     _, end = lax.while_loop(lambda carry: ~carry[0], replay, (finite, end))
-    return end, finite, loss, aux
+    return end, finite, (loss, aux), opening
 
 
 def _validate(trainer: Trainer, leaves: list[Array], model_state: list[Array], key: Array) -> Array:
@@ -179,9 +212,9 @@ def _sweep(
     order: Array,
     size: int,
     key: Array,
-) -> tuple[Any, PyTree]:
-    """Visit every batch, and average what the visits return over the rows."""
-    full, parts = len(order) // size, []
+) -> tuple[Any, PyTree, PyTree]:
+    """Visit every batch. Of what the visits return, give the mean over rows and the first two."""
+    full, parts, firsts = len(order) // size, [], []
     keys = jax.random.key_data(jax.random.split(key, full + 1))
     groups = (
         (order[: full * size].reshape(full, size), keys[:full]),
@@ -200,9 +233,10 @@ def _sweep(
                 return visit(fun, carry, batch, item[1])
 
             carry, values = lax.scan(body, carry, (indices, group_keys))
+            firsts.append(jax.tree.map(lambda a: a[:2], values))
             share = indices.size / len(order)
             parts.append(jax.tree.map(lambda a, share=share: jnp.mean(a, axis=0) * share, values))
-    return carry, jax.tree.map(lambda *means: sum(means), *parts)
+    return carry, jax.tree.map(lambda *means: sum(means), *parts), firsts[0]
 
 
 def _is_sound(leaves: list[Array], model_state: list[Array]) -> Array:

@@ -206,7 +206,7 @@ def train(
             history = jax.tree.map(
                 lambda *parts: jax.device_put(np.concatenate(parts)), *earlier, *slices
             )
-        leaves, kept_state, status, success = trainer.outcome(state, _has_blown_up(history.loss))
+        leaves, kept_state, status, success = trainer.outcome(state)
         result = precision.deliver(
             TrainResult(
                 start.join(leaves),
@@ -249,12 +249,6 @@ def _run_from_host(
     if stop.is_set() and done < epochs and state.status == Status.RUNNING:
         state = dataclasses.replace(state, status=np.int32(Status.STOPPED))
     return state, slices
-
-
-def _has_blown_up(losses: Any) -> Any:
-    losses = losses if is_traced(losses) else np.asarray(losses)  # which compiles nothing
-    # After a warm start at an exact fit, the first epoch's loss is only rounding.
-    return len(losses) > 2 and (losses[-1] / 1e6 > abs(losses[:2]).max()) & (losses[1] != 0)
 
 
 def _placed(value: Any) -> Any:

@@ -180,3 +180,24 @@ def test_a_loss_that_blows_up_is_no_success():
     with pytest.warns(ConvergenceWarning, match="grew"):
         assert run(1.5).status == Status.DIVERGED
     assert jax.vmap(run)(jnp.array([0.1, 1.5])).success.tolist() == [True, False]
+
+
+@pytest.mark.parametrize("options", [{}, {"epochs": 9, "validation": DATA, "patience": 2}])
+def test_a_blow_up_in_the_first_epoch_is_no_success(options):
+    with pytest.warns(ConvergenceWarning, match="grew"):
+        t = train(loss, START, DATA, optimizer=optax.sgd(1.5), batch_size=4, **options)
+    assert t.status == Status.DIVERGED
+
+
+@pytest.mark.parametrize("epochs", [1, 2, 6])
+@pytest.mark.parametrize("batch_size", [8, 100])
+def test_adam_leaving_an_exact_fit_has_not_diverged(epochs, batch_size):
+    x = np.linspace(-1, 1, 100, dtype="float32")
+
+    def error(w, batch):
+        return jnp.mean((w * batch[0] - batch[1]) ** 2)
+
+    data = x, (x.astype(float) * np.pi).astype("float32")
+    t = train(error, np.float32(np.pi), data, epochs=epochs, batch_size=batch_size)
+    assert t.success
+    assert_allclose(t.params, np.pi, atol=0.01)
