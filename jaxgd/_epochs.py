@@ -43,11 +43,10 @@ class Growth(NamedTuple):
     first_size: Any
 
     def after(self, before: State, leaves: list[Array], loss: Array, opening: Array) -> Growth:
-        def size(leaves: list[Array]) -> Array:
-            return sum(jnp.sum(jnp.abs(a), dtype=self.first_size.dtype) for a in leaves) + zero
+        def size(leaves: list[Array]) -> Any:
+            return sum(jnp.sum(jnp.abs(a), dtype=self.first_size.dtype) for a in leaves)
 
-        zero = jnp.zeros_like(self.first_size)
-        first = jnp.abs(opening).max() + zero, size(before.leaves)
+        first = jnp.abs(opening).max(), size(before.leaves)
         first_loss, first_size = select(before.epoch == 0, first, self[2:])
         early = jnp.maximum(self.early_loss, jnp.where(before.epoch < 2, jnp.abs(loss), 0))
         # At an exact fit the first steps' loss is only rounding, so the parameters must grow too.

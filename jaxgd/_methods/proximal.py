@@ -47,6 +47,7 @@ class Proximal(Method):
     def init(self, task: Task) -> State:
         x, prox = task.start, task.settings.prox
         one, count = jnp.ones((), x.dtype), jnp.int32(0)
+        # Only a penalty takes a step size for each variable.
         has_units = prox and not prox.is_projection and task.settings.layout.is_real
         metric, tally = (jnp.ones_like(x), Tally.empty(x)) if has_units else (one, None)
         secant, peak = Secant.empty(x), jnp.zeros_like(x)
@@ -67,34 +68,38 @@ class Proximal(Method):
         before, now, accepted = outcome.step.before, outcome.now, outcome.accepted
         step, change = now.x - before.x, now.grad - before.grad
         uphill = dot(state.origin - now.x, step / state.metric) > 0
-        caught_up = state.checking & accepted
-        streak = jnp.where(accepted & ~uphill & ~outcome.first & ~caught_up, state.streak + 1, 0)
-        overshoots = jnp.minimum(state.overshoots + (~accepted & (state.streak > 0)), 10)
+        restarts = ~accepted | uphill | outcome.first | state.checking
+        streak = jnp.where(restarts, 0, state.streak + 1)
         rate, (metric, tally) = _rate(task, state, outcome), _metric(task, state, outcome)
-        peak = jnp.maximum(state.peak, jnp.abs(now.grad))
-        rate = jnp.where(caught_up, state.rate, rate)
-        if tally is not None:
-            metric = jnp.maximum(
-                metric, jnp.where(caught_up, guessed_inverse(outcome, peak) / rate, 0)
-            )
 
         momentum = jnp.minimum(streak / (streak + 3), self.momentum).astype(step.dtype)
         origin, rates = now.x + momentum * step, rate * metric
         x = task.feasible(origin - rates * (now.grad + momentum * change), rates)
-        rejections = jnp.where(accepted, 0, state.rejections + 1)
-        estimate = state.secant.observe(task, outcome, metric)
-        stuck = (rejections > 2 * line_search.MAX_TRIALS) | (
-            (outcome.scales.idle >= 30) & every(x == now.x)
+        state = state._replace(
+            rate=rate,
+            metric=metric,
+            tally=tally,
+            streak=streak,
+            overshoots=jnp.minimum(state.overshoots + (~accepted & (state.streak > 0)), 10),
+            origin=origin,
+            rejections=jnp.where(accepted, 0, state.rejections + 1),
+            secant=state.secant.observe(task, outcome, metric),
+            peak=jnp.maximum(state.peak, jnp.abs(now.grad)),
         )
-        near, checks = estimate.nearness(task, outcome, metric), state.checking
-        ends = state.checking & ~accepted
-        if task.settings.tol is None:
-            checks = near.settled | (near.close & (stuck | (outcome.scales.idle >= 3)))
-            x = lax.cond(checks, lambda: _check(task, outcome, rates, peak), lambda: x)
-        state = State(
-            rate, metric, tally, streak, overshoots, origin, rejections, estimate, peak, checks
-        )
-        return state, Proposal(x, Nearness(ends, ends), stuck & ~checks, task.slope(now, rates))
+        return _judge(task, state, outcome, x)
+
+
+def _judge(task: Task, state: State, outcome: Outcome, x: Array) -> tuple[State, Proposal]:
+    """Propose `x` or, where the run seems to be over, a check."""
+    now, idle, rates = outcome.now, outcome.scales.idle, state.rate * state.metric
+    stuck = (state.rejections > 2 * line_search.MAX_TRIALS) | ((idle >= 30) & every(x == now.x))
+    has_passed = state.checking & ~outcome.accepted
+    if task.settings.tol is None:
+        near = state.secant.nearness(task, outcome, state.metric)
+        checks = near.settled | (near.close & (stuck | (idle >= Proximal.patience)))
+        x = lax.cond(checks, lambda: _check(task, outcome, rates, state.peak), lambda: x)
+        state, stuck = state._replace(checking=checks), stuck & ~checks
+    return state, Proposal(x, Nearness(has_passed, has_passed), stuck, task.slope(now, rates))
 
 
 def _rate(task: Task, state: State, outcome: Outcome) -> Array:
@@ -107,6 +112,7 @@ def _rate(task: Task, state: State, outcome: Outcome) -> Array:
     grown = rate * jnp.where(is_far_too_low, 4, 1 + 0.1 / (1 + state.overshoots**2))
     grown = jnp.where(safe > 0, jnp.minimum(grown, safe), grown).astype(rate.dtype)
     rate = jnp.where(outcome.accepted, grown, rate / jnp.where(state.streak > 0, 1.5, 4))
+    rate = jnp.where(state.checking, state.rate, rate)
     return jnp.where(outcome.first, line_search.first_rate(task, outcome.now), rate)
 
 
@@ -116,11 +122,13 @@ def _metric(task: Task, state: State, outcome: Outcome) -> tuple[Array, Tally | 
     step = outcome.step
     change, counts = step.trial.grad - step.before.grad, outcome.accepted & (step.curvature > 0)
     tally = state.tally.plus(step.delta, change, step.curvature, counts)
+    guessed = guessed_inverse(outcome, state.peak) / state.rate
+    metric = jnp.maximum(state.metric, jnp.where(state.checking & outcome.accepted, guessed, 0))
     # In a valley the steps are alike, so it takes more of them to tell the units.
     return lax.cond(
         tally.pairs >= 5 + 2 * state.overshoots,
-        lambda: (tally.rescale(state.metric, task.eps * outcome.now.x), Tally.empty(step.delta)),
-        lambda: (state.metric, tally),
+        lambda: (tally.rescale(metric, task.eps * outcome.now.x), Tally.empty(step.delta)),
+        lambda: (metric, tally),
     )
 
 
