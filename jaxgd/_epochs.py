@@ -39,20 +39,20 @@ class Growth(NamedTuple):
     early_loss: Any
     """The largest mean of the first two epochs."""
     first_loss: Any
-    """The largest of the first two steps."""
+    """The largest in the first quarter of the first epoch."""
     first_size: Any
 
-    def after(self, before: State, leaves: list[Array], loss: Array, opening: Array) -> Growth:
+    def after(self, before: State, leaves: list[Array], mean: Array, losses: Array) -> Growth:
         def size(leaves: list[Array]) -> Any:
             return sum(jnp.sum(jnp.abs(a), dtype=self.first_size.dtype) for a in leaves)
 
-        first = jnp.abs(opening).max(), size(before.leaves)
+        first = jnp.abs(losses[: max(len(losses) // 4, 2)]).max(), size(before.leaves)
         first_loss, first_size = select(before.epoch == 0, first, self[2:])
-        early = jnp.maximum(self.early_loss, jnp.where(before.epoch < 2, jnp.abs(loss), 0))
-        # At an exact fit the first steps' loss is only rounding, so the parameters must grow too.
-        has_left = (first_loss > 0) & (size(leaves) > 10 * first_size)
-        reference = jnp.where(has_left, jnp.minimum(first_loss, early), early)
-        return Growth((reference > 0) & (loss / 1e6 > reference), early, first_loss, first_size)
+        early = jnp.maximum(self.early_loss, jnp.where(before.epoch < 2, jnp.abs(mean), 0))
+        # The first steps may have met an exact fit or only easy rows, so it takes more signs.
+        runs_off = (size(leaves) > 10 * first_size) & (losses[-1] >= mean) & (mean >= early)
+        reference = jnp.where(runs_off & (first_loss > 0), jnp.minimum(first_loss, early), early)
+        return Growth((reference > 0) & (mean / 1e6 > reference), early, first_loss, first_size)
 
 
 @record
@@ -140,10 +140,10 @@ def run_epochs(trainer: Trainer, state: State, count: Any, capacity: int) -> tup
 def _epoch(trainer: Trainer, state: State) -> tuple[State, Record]:
     run_key = jax.random.wrap_key_data(state.key, impl=trainer.key_impl)
     shuffle, for_steps, for_checks = jax.random.split(jax.random.fold_in(run_key, state.epoch), 3)
-    (leaves, model_state, optimizer), finite, (loss, aux), opening = _learn(
+    (leaves, model_state, optimizer), finite, (loss, aux), losses = _learn(
         trainer, state, shuffle, for_steps
     )
-    growth = state.growth.after(state, leaves, loss, opening)
+    growth = state.growth.after(state, leaves, loss, losses)
 
     epoch, best, held_out = state.epoch + 1, state.best, None
     status = jnp.where(finite, state.status, jnp.int32(Status.NON_FINITE))
@@ -164,7 +164,7 @@ def _epoch(trainer: Trainer, state: State) -> tuple[State, Record]:
 def _learn(
     trainer: Trainer, state: State, shuffle: Array, key: Array
 ) -> tuple[Any, Array, tuple[Array, PyTree], Array]:
-    """The last sound weights and states, whether all were so, the means, and the first losses."""
+    """The last sound weights and states, whether all were so, the means, and each step's loss."""
     order = jax.random.permutation(shuffle, len(trainer.rows[0]))
     start = state.leaves, state.model_state, state.optimizer
 
@@ -188,11 +188,11 @@ def _learn(
         (good, _, _), *_ = sweep(guarded, (start, start, jnp.bool_(True)))
         return jnp.bool_(True), good
 
-    end, (loss, aux), (opening, _) = sweep(plain, start)
+    end, (loss, aux), (losses, _) = sweep(plain, start)
     finite = jnp.isfinite(loss) & _is_sound(*end[:2])
     # A healthy step pays for no check: an epoch that went wrong is run again, carefully.
     _, end = lax.while_loop(lambda carry: ~carry[0], replay, (finite, end))
-    return end, finite, (loss, aux), opening
+    return end, finite, (loss, aux), losses
 
 
 def _validate(trainer: Trainer, leaves: list[Array], model_state: list[Array], key: Array) -> Array:
@@ -212,8 +212,8 @@ def _sweep(
     size: int,
     key: Array,
 ) -> tuple[Any, PyTree, PyTree]:
-    """Visit every batch. Of what the visits return, give the mean over rows and the first two."""
-    full, parts, firsts = len(order) // size, [], []
+    """Visit every batch. Return the results too: their mean, and those of the full batches."""
+    full, parts, visits = len(order) // size, [], []
     keys = jax.random.key_data(jax.random.split(key, full + 1))
     groups = (
         (order[: full * size].reshape(full, size), keys[:full]),
@@ -232,10 +232,10 @@ def _sweep(
                 return visit(fun, carry, batch, item[1])
 
             carry, values = lax.scan(body, carry, (indices, group_keys))
-            firsts.append(jax.tree.map(lambda a: a[:2], values))
+            visits.append(values)
             share = indices.size / len(order)
             parts.append(jax.tree.map(lambda a, share=share: jnp.mean(a, axis=0) * share, values))
-    return carry, jax.tree.map(lambda *means: sum(means), *parts), firsts[0]
+    return carry, jax.tree.map(lambda *means: sum(means), *parts), visits[0]
 
 
 def _is_sound(leaves: list[Array], model_state: list[Array]) -> Array:

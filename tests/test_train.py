@@ -201,3 +201,14 @@ def test_adam_leaving_an_exact_fit_has_not_diverged(epochs, batch_size):
     t = train(error, np.float32(np.pi), data, epochs=epochs, batch_size=batch_size)
     assert t.success
     assert_allclose(t.params, np.pi, atol=0.01)
+
+
+@pytest.mark.parametrize("epochs", [1, 3])
+def test_easy_first_rows_do_not_make_a_run_diverge(epochs):
+    x = np.linspace(-1, 1, 200, dtype="float32")
+    data = np.vander(x, 3), np.exp(-200 * x**2)
+
+    def run(key):
+        return train(loss, START, data, batch_size=1, epochs=epochs, key=key)
+
+    assert jax.vmap(run)(jax.random.split(jax.random.key(0), 100)).success.all()
