@@ -49,6 +49,11 @@ def noise(value: Array, eps: float) -> Array:
     return 8 * eps * jnp.abs(value)
 
 
+def visible(value: Array, scales: Scales, eps: float) -> Array:
+    """The least drop with which a check disproves a minimum."""
+    return noise(value, eps) + noise(scales.first_value, eps**2)
+
+
 def terms(value: Array, scales: Scales) -> Array:
     """The size of the objective's terms. The value suggests it, unless it is mostly a constant."""
     return jnp.minimum(jnp.maximum(jnp.abs(value), scales.terms), scales.drop(value))

@@ -201,3 +201,19 @@ def test_a_warm_start_on_the_simplex_converges():
     again = solve(first.x, A.astype("float32"))
     assert again.success.all()
     assert_allclose(again.x, solve(0 * A, A).x, atol=1e-3)
+
+
+def test_a_float32_path_moves_on_from_each_warm_start():
+    labels, units = np.arange(12) // 3, 10 ** np.random.default_rng(0).uniform(-3, 3, (32, 1, 12))
+
+    @jaxgd.batch
+    def solve(a, x0, weight):
+        penalty = prox.group_lasso(weight, labels)
+        return jaxgd.minimize(lambda w: jnp.mean((a @ w - B) ** 2) / 2, x0, prox=penalty)
+
+    features, zeros, weights = A * units, np.zeros((32, 12)), np.full(32, 0.02)
+    first = solve(*(a.astype("float32") for a in (features, zeros, 2 * weights)))
+    r = solve(*(a.astype("float32") for a in (features, first.x, weights)))
+    assert r.x.dtype == "float32"
+    assert r.success.all()
+    assert_allclose(r.fun, solve(features, zeros, weights).fun, rtol=1e-4)

@@ -10,13 +10,13 @@ from jax import Array, lax
 from .._kernel import put
 from .._linalg import dot, length, reciprocal
 from .._pytree import record, select, static
-from .._stopping import Nearness, Scales, confirmed, nearness
+from .._stopping import Nearness, Scales, confirmed, nearness, visible
 from .._task import Task
 from . import line_search
 from .audit import MOST_LOOKS, is_soft, look, stir
 from .base import Outcome, Proposal, Step
 from .line_search import LineSearchMethod, Search
-from .units import Tally, catch_up, guessed_inverse, visible
+from .units import Tally, catch_up, guessed_inverse
 
 
 class Memory(NamedTuple):
@@ -118,7 +118,7 @@ class LBFGS(LineSearchMethod):
         return State(model, Search.empty(x), one, jnp.bool_(False), flattest, Check(count, count))
 
     def accepts(self, task: Task, state: State, step: Step, scales: Scales) -> Array:
-        is_lower = step.rise < -visible(step, scales, task.eps)
+        is_lower = step.rise < -visible(step.before.value, scales, task.eps)
         usual = super().accepts(task, state, step, scales)
         return jnp.where(state.check.kind == _LOOK, is_lower, usual)
 

@@ -11,19 +11,18 @@ from jax import Array, lax
 
 from .._linalg import dot, every, length, reciprocal
 from .._pytree import record
-from .._stopping import Nearness, Scales, noise_over
+from .._stopping import Nearness, Scales, noise, noise_over, visible
 from .._task import Task
 from . import line_search
 from .base import Method, Outcome, Proposal, Step
-from .secant import Secant
-from .units import Tally, catch_up, guessed_inverse, visible
+from .secant import Secant, is_lost_in_rounding
+from .units import beyond
 
 
 class State(NamedTuple):
     rate: Array
     metric: Array
     """Each variable's multiple of the rate, or 1 if the prox needs one rate for all."""
-    tally: Tally | None
     streak: Array
     """Steps since the momentum was last dropped."""
     overshoots: Array
@@ -32,8 +31,8 @@ class State(NamedTuple):
     """The extrapolated point that the trial came from."""
     rejections: Array
     secant: Secant
-    peak: Array
-    """The largest size that each entry of the gradient has had."""
+    stiffness: Array
+    """An estimate of the curvature along each variable."""
     checking: Array
     """Whether the trial is from `_check`. If it gains nothing, the run has converged."""
 
@@ -49,15 +48,26 @@ class Proximal(Method):
         one, count = jnp.ones((), x.dtype), jnp.int32(0)
         # Only a penalty takes a step size for each variable.
         has_units = prox and not prox.is_projection and task.settings.layout.is_real
-        metric, tally = (jnp.ones_like(x), Tally.empty(x)) if has_units else (one, None)
-        secant, peak = Secant.empty(x), jnp.zeros_like(x)
-        return State(one, metric, tally, count, count, x, count, secant, peak, jnp.bool_(False))
+        metric = jnp.ones_like(x) if has_units else one
+        return State(
+            one,
+            metric,
+            count,
+            count,
+            x,
+            count,
+            Secant.empty(x),
+            jnp.zeros_like(x),
+            jnp.bool_(False),
+        )
 
     def accepts(self, task: Task, state: State, step: Step, scales: Scales) -> Array:
         is_stable = state.rate * step.curvature <= 1.5 * dot(step.delta, step.delta / state.metric)
         hidden = noise_over(step.delta, step.before.value, scales, task.eps)
         usual = jnp.where(jnp.abs(step.rise) <= hidden, is_stable, step.rise < 0)
-        return jnp.where(state.checking, step.rise < -visible(step, scales, task.eps), usual)
+        return jnp.where(
+            state.checking, step.rise < -visible(step.before.value, scales, task.eps), usual
+        )
 
     def is_idle(self, task: Task, step: Step, scales: Scales) -> Array:
         # Momentum builds the gradient's rounding up into steps of many roundings of x.
@@ -70,7 +80,8 @@ class Proximal(Method):
         uphill = dot(state.origin - now.x, step / state.metric) > 0
         restarts = ~accepted | uphill | outcome.first | state.checking
         streak = jnp.where(restarts, 0, state.streak + 1)
-        rate, (metric, tally) = _rate(task, state, outcome), _metric(task, state, outcome)
+        state = state._replace(stiffness=_stiffness(task, state, outcome))
+        rate, metric = _rate(task, state, outcome), _metric(state)
 
         momentum = jnp.minimum(streak / (streak + 3), self.momentum).astype(step.dtype)
         origin, rates = now.x + momentum * step, rate * metric
@@ -78,13 +89,11 @@ class Proximal(Method):
         state = state._replace(
             rate=rate,
             metric=metric,
-            tally=tally,
             streak=streak,
             overshoots=jnp.minimum(state.overshoots + (~accepted & (state.streak > 0)), 10),
             origin=origin,
             rejections=jnp.where(accepted, 0, state.rejections + 1),
             secant=state.secant.observe(task, outcome, metric),
-            peak=jnp.maximum(state.peak, jnp.abs(now.grad)),
         )
         return _judge(task, state, outcome, x)
 
@@ -97,7 +106,7 @@ def _judge(task: Task, state: State, outcome: Outcome, x: Array) -> tuple[State,
     if task.settings.tol is None:
         near = state.secant.nearness(task, outcome, state.metric)
         checks = near.settled | (near.close & (stuck | (idle >= Proximal.patience)))
-        x = lax.cond(checks, lambda: _check(task, outcome, rates, state.peak), lambda: x)
+        x = lax.cond(checks, lambda: _check(task, state, outcome), lambda: x)
         state, stuck = state._replace(checking=checks), stuck & ~checks
     return state, Proposal(x, Nearness(has_passed, has_passed), stuck, task.slope(now, rates))
 
@@ -116,27 +125,32 @@ def _rate(task: Task, state: State, outcome: Outcome) -> Array:
     return jnp.where(outcome.first, line_search.first_rate(task, outcome.now), rate)
 
 
-def _metric(task: Task, state: State, outcome: Outcome) -> tuple[Array, Tally | None]:
-    if state.tally is None:
-        return state.metric, None
+def _stiffness(task: Task, state: State, outcome: Outcome) -> Array:
+    """For a step s that changes the gradient by y, yᵢ² / sᵀy is at most the curvature along i."""
     step = outcome.step
-    change, counts = step.trial.grad - step.before.grad, outcome.accepted & (step.curvature > 0)
-    tally = state.tally.plus(step.delta, change, step.curvature, counts)
-    guessed = guessed_inverse(outcome, state.peak) / state.rate
-    metric = jnp.maximum(state.metric, jnp.where(state.checking & outcome.accepted, guessed, 0))
-    # In a valley the steps are alike, so it takes more of them to tell the units.
-    return lax.cond(
-        tally.pairs >= 5 + 2 * state.overshoots,
-        lambda: (tally.rescale(metric, task.eps * outcome.now.x), Tally.empty(step.delta)),
-        lambda: (metric, tally),
-    )
+    change = step.trial.grad - step.before.grad
+    counts = step.finite & (step.curvature > 0) & ~outcome.first
+    counts &= ~is_lost_in_rounding(task, step.before.x, step.delta)
+    seen = jnp.maximum(0.99 * state.stiffness, change * (change / step.curvature))
+    return jnp.where(counts, seen, state.stiffness)
 
 
-def _check(task: Task, outcome: Outcome, rates: Array, peak: Array) -> Array:
-    """A step in the variables that lag behind, as those in large units do."""
-    now = outcome.now
-    # Their part of the usual step may be lost in the rounding of x.
-    rates = jnp.maximum(rates, task.eps**0.5 * length(now.x) * reciprocal(length(now.grad)))
+def _metric(state: State) -> Array:
+    """It follows the stiffness only beyond what chance explains, or a well-scaled run is slower."""
+    if not state.metric.ndim:
+        return state.metric
+    chance = 1 + 6 / jnp.maximum(state.secant.steps, 1).astype(state.metric.dtype)
+    return state.metric * jnp.exp(beyond(chance, -jnp.log(state.stiffness * state.metric)))
+
+
+def _check(task: Task, state: State, outcome: Outcome) -> Array:
+    """A step in the units of each variable, just long enough for a gain to show."""
+    now, eps = outcome.now, task.eps
+    # A variable's part of the usual step may be lost in the rounding of x.
+    least = eps**0.5 * length(now.x) * reciprocal(length(now.grad))
+    rates = jnp.maximum(state.rate * state.metric, least)
     slope = (now.x - task.feasible(now.x - rates * now.grad, rates)) / rates
-    search, _ = catch_up(task, outcome._replace(now=now._replace(grad=slope)), peak)
-    return search.point(task, now.x)
+    way = slope * jnp.where(state.stiffness > 0, 1 / state.stiffness, rates)
+    rounding = noise(dot(jnp.abs(now.x), jnp.abs(slope)), eps)
+    aim = 4 * (visible(now.value, outcome.scales, eps) + rounding)
+    return task.feasible(now.x - way * jnp.minimum(aim * reciprocal(dot(way, slope)), 1))

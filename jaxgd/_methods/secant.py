@@ -68,7 +68,12 @@ def _curvature(
     step = point.x - x
     unit = step / length(step)
     curvature = dot(unit, point.grad - grad) / dot(unit, step / metric)
-    return jnp.where(every(jnp.abs(step) <= 100 * task.eps * jnp.abs(x)), otherwise, curvature)
+    return jnp.where(is_lost_in_rounding(task, x, step), otherwise, curvature)
+
+
+def is_lost_in_rounding(task: Task, x: Array, step: Array) -> Array:
+    """Whether a step is too short to show any curvature."""
+    return every(jnp.abs(step) <= 100 * task.eps * jnp.abs(x))
 
 
 def probe(task: Task, point: Point) -> Array:

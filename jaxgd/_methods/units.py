@@ -8,9 +8,9 @@ from jax import Array
 
 from .._linalg import dot, reciprocal
 from .._pytree import select
-from .._stopping import Scales, noise
+from .._stopping import noise
 from .._task import Task
-from .base import Outcome, Step
+from .base import Outcome
 from .line_search import Search
 
 
@@ -37,21 +37,21 @@ class Tally(NamedTuple):
         """The inverse curvatures, moved towards each variable's own ratio of s to y."""
         moved = self.moved + self.weight * rounding * rounding  # which hides a step far too short
         error = jnp.log(jnp.sqrt(moved) / jnp.sqrt(self.changed) / diagonal)
-        is_known = jnp.isfinite(error)
-        error = jnp.where(is_known, error - jnp.mean(error, where=is_known), 0)
         # Chance puts the worst of n variables this far out. To follow it slows a well-scaled run.
         chance = 0.4 + math.log(len(error)) / jnp.minimum(self.pairs, 10).astype(error.dtype)
-        return diagonal * jnp.clip(jnp.exp(error - jnp.clip(error, -chance, chance)), 0.01, 100)
+        return diagonal * jnp.clip(jnp.exp(beyond(chance, error)), 0.01, 100)
+
+
+def beyond(chance: Array, error: Array) -> Array:
+    """By how much more than `chance` each error differs from their mean, or 0 if it is unknown."""
+    is_known = jnp.isfinite(error)
+    error = jnp.where(is_known, error - jnp.mean(error, where=is_known), 0)
+    return error - jnp.clip(error, -chance, chance)
 
 
 def guessed_inverse(outcome: Outcome, peak: Array) -> Array:
     """The inverse curvatures, if each variable's `peak` slope gave an equal share of the drop."""
     return outcome.scales.drop(outcome.now.value) / len(peak) * reciprocal(peak) * reciprocal(peak)
-
-
-def visible(step: Step, scales: Scales, eps: float) -> Array:
-    """The least drop with which a check disproves a minimum."""
-    return noise(step.before.value, eps) + noise(scales.first_value, eps**2)
 
 
 def catch_up(task: Task, outcome: Outcome, peak: Array) -> tuple[Search, Array]:
