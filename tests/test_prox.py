@@ -171,7 +171,7 @@ def test_no_variable_is_left_behind_in_mixed_units(dtype):
         norms = np.sqrt(np.bincount(labels, np.square(r.x, dtype=float)))[labels]
         assert r.success
         assert abs(slopes[0]) < 2e-3
-        used = (norms > 0) & (np.arange(12) > 0)
+        used = (norms > 0) & (labels > 0)  # the first group is all but 0
         assert_allclose(slopes[used], -weight * r.x[used] / norms[used], atol=2e-3)
         assert np.all(np.bincount(labels, ~used * slopes**2) <= weight**2)
 
@@ -217,3 +217,25 @@ def test_a_float32_path_moves_on_from_each_warm_start():
     assert r.x.dtype == "float32"
     assert r.success.all()
     assert_allclose(r.fun, solve(features, zeros, weights).fun, rtol=1e-4)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_group_lasso_comes_down_an_exponential_wall(dtype):
+    counts = np.array([3, 5, 2, 8, 0.25, 4], dtype)
+    penalty = prox.group_lasso(0.5, np.arange(6))
+    r = jaxgd.batch(
+        lambda x0: jaxgd.minimize(lambda x: jnp.sum(jnp.exp(x) - counts * x), x0, prox=penalty)
+    )(np.random.default_rng(0).uniform(-30, 30, (64, 6)).astype(dtype))
+    assert r.success.all()
+    assert_allclose(r.x - np.log(counts - 0.5 * np.sign(counts - 1)), 0, atol=3e-3)
+
+
+def test_group_lasso_on_features_that_are_not_centred():
+    r = jaxgd.minimize(
+        lambda w: jnp.mean(((A + 10) @ w - B) ** 2) / 2,
+        np.zeros(12),
+        prox=prox.group_lasso(0.01, np.arange(12) // 3),
+    )
+    directions = r.x.reshape(4, 3) / np.linalg.norm(r.x.reshape(4, 3), axis=1, keepdims=True)
+    assert r.success
+    assert_allclose(r.grad, -0.01 * directions.ravel(), atol=1e-6)

@@ -13,10 +13,9 @@ from .._linalg import dot, every, length, reciprocal
 from .._pytree import record
 from .._stopping import Nearness, Scales, noise, noise_over, visible
 from .._task import Task
-from . import line_search
+from . import line_search, stiffness
 from .base import Method, Outcome, Proposal, Step
-from .secant import Secant, is_lost_in_rounding
-from .units import beyond
+from .secant import Secant
 
 
 class State(NamedTuple):
@@ -32,9 +31,12 @@ class State(NamedTuple):
     rejections: Array
     secant: Secant
     stiffness: Array
-    """An estimate of the curvature along each variable."""
     checking: Array
     """Whether the trial is from `_check`. If it gains nothing, the run has converged."""
+
+    @property
+    def rates(self) -> Array:
+        return self.rate * self.metric
 
 
 @record
@@ -80,27 +82,24 @@ class Proximal(Method):
         uphill = dot(state.origin - now.x, step / state.metric) > 0
         restarts = ~accepted | uphill | outcome.first | state.checking
         streak = jnp.where(restarts, 0, state.streak + 1)
-        state = state._replace(stiffness=_stiffness(task, state, outcome))
-        rate, metric = _rate(task, state, outcome), _metric(state)
+        state = _with_step_sizes(task, state, outcome)
 
         momentum = jnp.minimum(streak / (streak + 3), self.momentum).astype(step.dtype)
-        origin, rates = now.x + momentum * step, rate * metric
+        origin, rates = now.x + momentum * step, state.rates
         x = task.feasible(origin - rates * (now.grad + momentum * change), rates)
         state = state._replace(
-            rate=rate,
-            metric=metric,
             streak=streak,
             overshoots=jnp.minimum(state.overshoots + (~accepted & (state.streak > 0)), 10),
             origin=origin,
             rejections=jnp.where(accepted, 0, state.rejections + 1),
-            secant=state.secant.observe(task, outcome, metric),
+            secant=state.secant.observe(task, outcome, state.metric),
         )
         return _judge(task, state, outcome, x)
 
 
 def _judge(task: Task, state: State, outcome: Outcome, x: Array) -> tuple[State, Proposal]:
     """Propose `x` or, where the run seems to be over, a check."""
-    now, idle, rates = outcome.now, outcome.scales.idle, state.rate * state.metric
+    now, idle, rates = outcome.now, outcome.scales.idle, state.rates
     stuck = (state.rejections > 2 * line_search.MAX_TRIALS) | ((idle >= 30) & every(x == now.x))
     has_passed = state.checking & ~outcome.accepted
     if task.settings.tol is None:
@@ -109,6 +108,21 @@ def _judge(task: Task, state: State, outcome: Outcome, x: Array) -> tuple[State,
         x = lax.cond(checks, lambda: _check(task, state, outcome), lambda: x)
         state, stuck = state._replace(checking=checks), stuck & ~checks
     return state, Proposal(x, Nearness(has_passed, has_passed), stuck, task.slope(now, rates))
+
+
+def _with_step_sizes(task: Task, state: State, outcome: Outcome) -> State:
+    seen = stiffness.observed(task, state.stiffness, state.rates, outcome)
+    state = state._replace(rate=_rate(task, state, outcome), stiffness=seen)
+    if not state.metric.ndim:
+        return state
+    metric = stiffness.rescaled(
+        task, state.metric, seen, outcome.step, jnp.maximum(state.secant.steps, 1)
+    )
+    metric = jnp.where(outcome.accepted, metric, state.metric)
+    # Otherwise the metric may creep up to infinity, and the rate down to 0.
+    top, secant = metric.max(), state.secant
+    secant = secant._replace(short=secant.short / top, long=secant.long / top)
+    return state._replace(rate=state.rate * top, metric=metric / top, secant=secant)
 
 
 def _rate(task: Task, state: State, outcome: Outcome) -> Array:
@@ -125,32 +139,16 @@ def _rate(task: Task, state: State, outcome: Outcome) -> Array:
     return jnp.where(outcome.first, line_search.first_rate(task, outcome.now), rate)
 
 
-def _stiffness(task: Task, state: State, outcome: Outcome) -> Array:
-    """For a step s that changes the gradient by y, yᵢ² / sᵀy is at most the curvature along i."""
-    step = outcome.step
-    change = step.trial.grad - step.before.grad
-    counts = step.finite & (step.curvature > 0) & ~outcome.first
-    counts &= ~is_lost_in_rounding(task, step.before.x, step.delta)
-    seen = jnp.maximum(0.99 * state.stiffness, change * (change / step.curvature))
-    return jnp.where(counts, seen, state.stiffness)
-
-
-def _metric(state: State) -> Array:
-    """It follows the stiffness only beyond what chance explains, or a well-scaled run is slower."""
-    if not state.metric.ndim:
-        return state.metric
-    chance = 1 + 6 / jnp.maximum(state.secant.steps, 1).astype(state.metric.dtype)
-    return state.metric * jnp.exp(beyond(chance, -jnp.log(state.stiffness * state.metric)))
-
-
 def _check(task: Task, state: State, outcome: Outcome) -> Array:
     """A step in the units of each variable, just long enough for a gain to show."""
     now, eps = outcome.now, task.eps
     # A variable's part of the usual step may be lost in the rounding of x.
     least = eps**0.5 * length(now.x) * reciprocal(length(now.grad))
-    rates = jnp.maximum(state.rate * state.metric, least)
+    rates = jnp.maximum(state.rates, least)
+    if state.metric.ndim:
+        rates = jnp.maximum(rates, reciprocal(state.stiffness * len(now.x)))
     slope = (now.x - task.feasible(now.x - rates * now.grad, rates)) / rates
     way = slope * jnp.where(state.stiffness > 0, 1 / state.stiffness, rates)
     rounding = noise(dot(jnp.abs(now.x), jnp.abs(slope)), eps)
     aim = 4 * (visible(now.value, outcome.scales, eps) + rounding)
-    return task.feasible(now.x - way * jnp.minimum(aim * reciprocal(dot(way, slope)), 1))
+    return task.feasible(now.x - way * (aim * reciprocal(dot(way, slope))))

@@ -1,0 +1,56 @@
+"""The curvature along each variable, from which the proximal method takes its units.
+
+For a step s that changes the gradient by y, yᵢ² / sᵀy is at most the curvature along variable i.
+It comes near that whenever i moves too far, so its largest value corrects itself.
+"""
+
+import math
+
+import jax.numpy as jnp
+from jax import Array
+
+from .._linalg import length
+from .._pytree import select
+from .._stopping import noise
+from .._task import Task
+from .base import Outcome, Step
+from .secant import is_lost_in_rounding
+from .units import beyond
+
+
+def observed(task: Task, stiffness: Array, rates: Array, outcome: Outcome) -> Array:
+    """The estimate after this trial. It forgets the past as fast as the curvature changes."""
+    step, drift = outcome.step, _drift(task, outcome.step)
+    change = step.trial.grad - step.before.grad
+    # Over a short step a drift is only rounding.
+    faded = jnp.exp(-jnp.minimum(drift, 100 * length(step.delta) / length(step.trial.x)))
+    bound = jnp.where(jnp.isinf(change), jnp.inf, change * (change / step.curvature))
+    # A far wall says nothing of the curvature here, but only that the step must be shorter.
+    hit_a_wall = ~outcome.accepted & ~(drift < 1)
+    seen = jnp.fmax(
+        *select(hit_a_wall, (stiffness, jnp.minimum(bound, 4 / rates)), (stiffness * faded, bound))
+    )
+    counts = (step.curvature > 0) & ~outcome.first
+    return jnp.where(
+        counts & ~is_lost_in_rounding(task, step.before.x, step.delta), seen, stiffness
+    )
+
+
+def _drift(task: Task, step: Step) -> Array:
+    """By what share the curvature changes along a step, from the error of the trapezoid rule."""
+    rise = step.rise
+    if task.settings.prox:
+        rise += task.penalty(step.before.x) - task.penalty(step.trial.x)
+    error = jnp.abs(rise - (step.slope + step.end_slope) / 2)
+    return jnp.clip(12 * (error - 10 * noise(step.before.value, task.eps)) / step.curvature, 0, 6)
+
+
+def rescaled(task: Task, metric: Array, stiffness: Array, step: Step, steps: Array) -> Array:
+    """Follow only what chance does not explain, or a well-scaled run would be slower."""
+    chance = 1 + (2 + 2 * math.log(len(metric))) / steps.astype(metric.dtype)
+    load = stiffness * metric
+    factors = jnp.exp(beyond(chance, -jnp.log(load)))
+    # Far from a parabola, one variable's gain would hide that the others are sent astray.
+    most = jnp.where(_drift(task, step) > 0.05, 1, 4).astype(metric.dtype)
+    # The stiffest variable keeps its step, so that the rate stays right.
+    return metric * jnp.minimum(factors / factors[jnp.argmax(load)], most)
