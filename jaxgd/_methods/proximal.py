@@ -120,9 +120,7 @@ def _with_step_sizes(task: Task, state: State, outcome: Outcome) -> State:
     )
     metric = jnp.where(outcome.accepted, metric, state.metric)
     # Otherwise the metric may creep up to infinity, and the rate down to 0.
-    top, secant = metric.max(), state.secant
-    secant = secant._replace(short=secant.short / top, long=secant.long / top)
-    return state._replace(rate=state.rate * top, metric=metric / top, secant=secant)
+    return state._replace(rate=state.rate * metric.max(), metric=metric / metric.max())
 
 
 def _rate(task: Task, state: State, outcome: Outcome) -> Array:

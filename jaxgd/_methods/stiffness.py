@@ -24,16 +24,13 @@ def observed(task: Task, stiffness: Array, rates: Array, outcome: Outcome) -> Ar
     change = step.trial.grad - step.before.grad
     # Over a short step a drift is only rounding.
     faded = jnp.exp(-jnp.minimum(drift, 100 * length(step.delta) / length(step.trial.x)))
-    bound = jnp.where(jnp.isinf(change), jnp.inf, change * (change / step.curvature))
-    # A far wall says nothing of the curvature here, but only that the step must be shorter.
-    hit_a_wall = ~outcome.accepted & ~(drift < 1)
-    seen = jnp.fmax(
-        *select(hit_a_wall, (stiffness, jnp.minimum(bound, 4 / rates)), (stiffness * faded, bound))
-    )
-    counts = (step.curvature > 0) & ~outcome.first
-    return jnp.where(
-        counts & ~is_lost_in_rounding(task, step.before.x, step.delta), seen, stiffness
-    )
+    bound = change * (change / step.curvature)
+    # A far wall shows only whose step must be shorter.
+    at_a_wall = stiffness, 4 * (bound / jnp.max(bound * rates))
+    seen = select(~outcome.accepted & (drift > 1), at_a_wall, (stiffness * faded, bound))
+    counts = step.finite & (step.curvature > 0) & ~outcome.first
+    counts &= ~is_lost_in_rounding(task, step.before.x, step.delta)
+    return jnp.where(counts, jnp.fmax(*seen), stiffness)
 
 
 def _drift(task: Task, step: Step) -> Array:
