@@ -239,3 +239,8 @@ def test_group_lasso_on_features_that_are_not_centred():
     directions = r.x.reshape(4, 3) / np.linalg.norm(r.x.reshape(4, 3), axis=1, keepdims=True)
     assert r.success
     assert_allclose(r.grad, -0.01 * directions.ravel(), atol=1e-6)
+
+
+def test_an_empty_box_is_refused():
+    with pytest.raises(ValueError, match="lower bound is above"):
+        prox.projection(optax.projections.projection_box, {"w": np.ones(2)}, upper={"w": 0.0})
