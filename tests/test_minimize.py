@@ -516,3 +516,17 @@ def test_newton_with_every_step_blocked_does_not_succeed(dtype):
 
     with pytest.warns(ConvergenceWarning):
         assert not jaxgd.minimize(blocked, np.zeros(2, dtype), method="newton").success
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_large_factorisation_from_ones_gets_past_rank_one(dtype):
+    rng = np.random.default_rng(0)
+    table = rng.normal(rng.random((30, 3)) @ rng.random((3, 20)), 0.01)
+    r = jaxgd.minimize(
+        lambda p, table: jnp.sum((p[0] @ p[1] - table) ** 2),
+        (np.ones((30, 3)), np.ones((3, 20))),
+        (table,),
+        dtype=dtype,
+    )
+    assert r.success
+    assert_allclose(r.fun, np.sum(np.linalg.svd(table)[1][3:] ** 2), rtol=1e-3)

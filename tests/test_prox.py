@@ -4,7 +4,7 @@ import optax
 import pytest
 import scipy.optimize
 from numpy.testing import assert_allclose
-from sklearn.linear_model import ElasticNet
+from sklearn.linear_model import ElasticNet, LassoLars
 
 import jaxgd
 from jaxgd import prox
@@ -244,3 +244,36 @@ def test_group_lasso_on_features_that_are_not_centred():
 def test_an_empty_box_is_refused():
     with pytest.raises(ValueError, match="lower bound is above"):
         prox.projection(optax.projections.projection_box, {"w": np.ones(2)}, upper={"w": 0.0})
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_mixture_weights_leave_the_edge_of_the_simplex(dtype):
+    rng, means = np.random.default_rng(0), 3.0 * np.arange(5)
+    densities = np.exp(-((rng.normal(rng.choice(means, (500, 1))) - means) ** 2) / 2)
+    weights = np.full(5, 0.2)
+    for _ in range(500):  # expectation-maximisation
+        weights *= np.mean(densities.T / (densities @ weights), axis=1)
+    simplex = prox.projection(optax.projections.projection_simplex)
+    r = jaxgd.batch(
+        lambda x0: jaxgd.minimize(
+            lambda w: -jnp.sum(jnp.log(densities.astype(dtype) @ w)), x0, prox=simplex
+        )
+    )(rng.random((200, 5)).astype(dtype))
+    assert r.success.all()
+    assert_allclose(r.x - weights, 0, atol=1e-3)
+
+
+def test_a_wide_float32_lasso_does_not_stop_early():
+    rng = np.random.default_rng(1)
+    a = rng.normal(size=(80, 400)) + 2 * rng.normal(size=(80, 1))
+    b = a[:, :5].sum(1) + rng.normal(size=80)
+    truth = LassoLars(0.01, fit_intercept=False, max_iter=5000).fit(a, b).coef_
+    r = jaxgd.minimize(
+        lambda w, a, b: jnp.mean((a @ w - b) ** 2) / 2,
+        np.zeros(400),
+        (a, b),
+        prox=prox.l1(0.01),
+        dtype="float32",
+    )
+    assert r.success
+    assert_allclose(r.x, truth, atol=5e-3 * abs(truth).max())

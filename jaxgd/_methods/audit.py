@@ -99,7 +99,7 @@ class Audit(NamedTuple):
         begins, (unseen, probes_left) = self.column == SEARCHING, self.survey
         was_surveying, dormant = ~begins & (probes_left > 0), _dormant(task, now)
         # Half of the first vector points to the model's minimum, so that the probe passes that.
-        first = _unit(jnp.where(dormant, 0, task.free(now, _scattered(rest)))) - _unit(whitened)
+        first = _unit(jnp.where(dormant, 0, task.free(now, scattered(rest)))) - _unit(whitened)
         rest = jnp.where(begins, first, rest)
         share = jnp.sqrt(dot(rest, rest))
         unseen = jnp.where(begins, 1, unseen * jnp.where(was_surveying & is_sound, share, 1))
@@ -120,7 +120,7 @@ class Audit(NamedTuple):
 def uneven_scales(start: Array) -> Array:
     """A first scale for each variable, which parts those that a symmetry would move as one."""
     has_twin = dot(jnp.ones_like(start), (start == start[:, None]).astype(start.dtype)) > 1
-    return 1 + jnp.where(has_twin, _scattered(start) / 10, 0)
+    return 1 + jnp.where(has_twin, scattered(start) / 10, 0)
 
 
 def _dormant(task: Task, now: Point) -> Array:
@@ -140,7 +140,7 @@ def _softest(task: Task, outcome: Outcome, root: Array) -> Array:
     return (jnp.arange(len(root)) == longest) & is_soft(task, outcome, take(root.T, longest), 1.0)
 
 
-def _scattered(like: Array) -> Array:
+def scattered(like: Array) -> Array:
     """Numbers between −1 and 1 with no pattern that a problem is likely to share."""
     index = jnp.arange(1, len(like) + 1, dtype=jnp.int32)
     return (index * index * 1640531527).astype(like.dtype) / 2.0**31  # by overflow
@@ -256,7 +256,7 @@ def repeated(
     turn = jnp.where(step.slope == 0, reciprocal(length(change)), 0)
     turns = (turn > 0) & (step.curvature == 0)
     # That of xyz does not pull until they all move.
-    way += jnp.where(_dormant(task, outcome.now) & (length(change) == 0), _scattered(way), 0)
+    way += jnp.where(_dormant(task, outcome.now) & (length(change) == 0), scattered(way), 0)
     way = _inward(task, step.before.x, jnp.where(crosses, -way, way - turn * change))
     direction = dot(root, way)
     further = last.alpha * jnp.where(turns, 1, _lengthening(task, outcome))
@@ -274,7 +274,7 @@ def met_a_cliff(task: Task, search: Search, outcome: Outcome) -> Array:
 def stir(task: Task, outcome: Outcome, count: Array) -> tuple[Search, Array]:
     """A step in the variables that a symmetry may hold, after `count`, and whether to try it."""
     now, step, reach = outcome.now, outcome.step, outcome.scales.reach
-    held, first = _held_by_symmetry(task, now), _scattered(now.x)
+    held, first = _held_by_symmetry(task, now), scattered(now.x)
     first = jnp.where(_inward(task, now.x, first) == 0, -first, first)
     resistance = jnp.where(held, step.trial.grad - now.grad, 0)
     way = jnp.where(count > 0, _unit(step.delta) - _unit(resistance) / 2, first)

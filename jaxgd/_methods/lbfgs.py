@@ -13,7 +13,7 @@ from .._pytree import record, select, static
 from .._stopping import Nearness, Scales, confirmed, nearness, visible
 from .._task import Task
 from . import line_search
-from .audit import MOST_LOOKS, is_soft, look, stir
+from .audit import MOST_LOOKS, is_soft, look, scattered, stir
 from .base import Outcome, Proposal, Step
 from .line_search import LineSearchMethod, Search
 from .units import Tally, catch_up, guessed_inverse
@@ -107,11 +107,9 @@ class LBFGS(LineSearchMethod):
         x, m = task.start, self.memory
         one, vector = jnp.ones((), x.dtype), jnp.zeros(m, x.dtype)
         rows, square = jnp.zeros((m, len(x)), x.dtype), jnp.zeros((m, m), x.dtype)
-        memory = (
-            Memory(rows, rows, square, vector, vector, jnp.ones_like(x), Tally.empty(x))
-            if m
-            else None
-        )
+        # Variables that start equal take uneven steps, or a symmetry may hold them on a saddle.
+        diagonal = 1 + jnp.where((x == jnp.roll(x, 1)) & (x != 0), scattered(x) / 100, 0)
+        memory = Memory(rows, rows, square, vector, vector, diagonal, Tally.empty(x)) if m else None
         count = jnp.int32(0)
         model = Model(memory, count, one, one, jnp.zeros_like(x))
         flattest = Flattest(one * jnp.inf, count)
@@ -153,7 +151,7 @@ class LBFGS(LineSearchMethod):
         flattest = state.flattest.after(length(grad))
         is_short = length(direction) <= task.eps**0.4 * scales.reach
         # A run that took long is ill-conditioned, and may be about to find one more valley.
-        patience = jnp.where(close & is_short, jnp.clip(model.stored // 3, 5, 15), 50)
+        patience = jnp.maximum(model.stored // 3, jnp.where(close & is_short, 5, 50))
         fruitless = jnp.minimum(scales.idle, flattest.age) >= patience
         stuck = (failed & ~restart) | fruitless
 

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from .._linalg import dot, every, length, reciprocal
+from .._objective import Point
 from .._pytree import record
 from .._stopping import Nearness, Scales, noise, noise_over, visible
 from .._task import Task
@@ -105,6 +106,7 @@ def _judge(task: Task, state: State, outcome: Outcome, x: Array) -> tuple[State,
     if task.settings.tol is None:
         near = state.secant.nearness(task, outcome, state.metric)
         checks = near.settled | (near.close & (stuck | (idle >= Proximal.patience)))
+        checks &= ~stiffness.meets_a_wall(task, outcome.step)
         x = lax.cond(checks, lambda: _check(task, state, outcome), lambda: x)
         state, stuck = state._replace(checking=checks), stuck & ~checks
     return state, Proposal(x, Nearness(has_passed, has_passed), stuck, task.slope(now, rates))
@@ -133,16 +135,21 @@ def _rate(task: Task, state: State, outcome: Outcome) -> Array:
     grown = rate * jnp.where(is_far_too_low, 4, 1 + 0.1 / (1 + state.overshoots**2))
     grown = jnp.where(safe > 0, jnp.minimum(grown, safe), grown).astype(rate.dtype)
     rate = jnp.where(outcome.accepted, grown, rate / jnp.where(state.streak > 0, 1.5, 4))
+    has_left_a_wall = outcome.accepted & stiffness.meets_a_wall(task, step)
+    rate = jnp.maximum(rate, jnp.where(has_left_a_wall, _least_rate(task, outcome.now), 0))
     rate = jnp.where(state.checking, state.rate, rate)
     return jnp.where(outcome.first, line_search.first_rate(task, outcome.now), rate)
+
+
+def _least_rate(task: Task, point: Point) -> Array:
+    """One whose step is not lost in the rounding of x."""
+    return task.eps**0.5 * length(point.x) * reciprocal(length(point.grad))
 
 
 def _check(task: Task, state: State, outcome: Outcome) -> Array:
     """A step in the units of each variable, just long enough for a gain to show."""
     now, eps = outcome.now, task.eps
-    # A variable's part of the usual step may be lost in the rounding of x.
-    least = eps**0.5 * length(now.x) * reciprocal(length(now.grad))
-    rates = jnp.maximum(state.rates, least)
+    rates = jnp.maximum(state.rates, _least_rate(task, now))
     if state.metric.ndim:
         rates = jnp.maximum(rates, reciprocal(state.stiffness * len(now.x)))
     slope = (now.x - task.feasible(now.x - rates * now.grad, rates)) / rates

@@ -27,10 +27,17 @@ def observed(task: Task, stiffness: Array, rates: Array, outcome: Outcome) -> Ar
     bound = change * (change / step.curvature)
     # A far wall shows only whose step must be shorter.
     at_a_wall = stiffness, 4 * (bound / jnp.max(bound * rates))
-    seen = select(~outcome.accepted & (drift > 1), at_a_wall, (stiffness * faded, bound))
+    seen = select(
+        ~outcome.accepted & meets_a_wall(task, step), at_a_wall, (stiffness * faded, bound)
+    )
     counts = step.finite & (step.curvature > 0) & ~outcome.first
     counts &= ~is_lost_in_rounding(task, step.before.x, step.delta)
     return jnp.where(counts, jnp.fmax(*seen), stiffness)
+
+
+def meets_a_wall(task: Task, step: Step) -> Array:
+    """Then the curvature along the step is not that at its lower end."""
+    return _drift(task, step) > 1
 
 
 def _drift(task: Task, step: Step) -> Array:
