@@ -68,8 +68,9 @@ class Proximal(Method):
         is_stable = state.rate * step.curvature <= 1.5 * dot(step.delta, step.delta / state.metric)
         hidden = noise_over(step.delta, step.before.value, scales, task.eps)
         usual = jnp.where(jnp.abs(step.rise) <= hidden, is_stable, step.rise < 0)
+        is_lower = step.rise < -visible(step.before.value, scales, task.eps)
         return jnp.where(
-            state.checking, step.rise < -visible(step.before.value, scales, task.eps), usual
+            state.checking, is_lower & (stiffness.rise_by_slopes(task, step) < 0), usual
         )
 
     def is_idle(self, task: Task, step: Step, scales: Scales) -> Array:

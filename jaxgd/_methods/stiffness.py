@@ -40,13 +40,18 @@ def meets_a_wall(task: Task, step: Step) -> Array:
     return _drift(task, step) > 1
 
 
+def rise_by_slopes(task: Task, step: Step) -> Array:
+    """By the trapezoid rule, which is exact on a parabola and spared the rounding of the value."""
+    penalty = task.penalty(step.trial.x) - task.penalty(step.before.x) if task.settings.prox else 0
+    return (step.slope + step.end_slope) / 2 + penalty
+
+
 def _drift(task: Task, step: Step) -> Array:
-    """By what share the curvature changes along a step, from the error of the trapezoid rule."""
-    rise = step.rise
-    if task.settings.prox:
-        rise += task.penalty(step.before.x) - task.penalty(step.trial.x)
-    error = jnp.abs(rise - (step.slope + step.end_slope) / 2)
-    return jnp.clip(12 * (error - 10 * noise(step.before.value, task.eps)) / step.curvature, 0, 6)
+    """By what share the curvature changes along a step."""
+    error = jnp.abs(step.rise - rise_by_slopes(task, step))
+    drift = 12 * (error - 10 * noise(step.before.value, task.eps)) / step.curvature
+    # No convex function gives more than 6, so that is the rounding of terms which cancel.
+    return jnp.where((drift > 0) & (drift < 7), drift, 0)
 
 
 def rescaled(task: Task, metric: Array, stiffness: Array, step: Step, steps: Array) -> Array:
