@@ -52,17 +52,8 @@ class Proximal(Method):
         # Only a penalty takes a step size for each variable.
         has_units = prox and not prox.is_projection and task.settings.layout.is_real
         metric = jnp.ones_like(x) if has_units else one
-        return State(
-            one,
-            metric,
-            count,
-            count,
-            x,
-            count,
-            Secant.empty(x),
-            jnp.zeros_like(x),
-            jnp.bool_(False),
-        )
+        secant, unknown, no = Secant.empty(x), jnp.zeros_like(x), jnp.bool_(False)
+        return State(one, metric, count, count, x, count, secant, unknown, no)
 
     def accepts(self, task: Task, state: State, step: Step, scales: Scales) -> Array:
         is_stable = state.rate * step.curvature <= 1.5 * dot(step.delta, step.delta / state.metric)
@@ -118,10 +109,8 @@ def _with_step_sizes(task: Task, state: State, outcome: Outcome) -> State:
     state = state._replace(rate=_rate(task, state, outcome), stiffness=seen)
     if not state.metric.ndim:
         return state
-    metric = stiffness.rescaled(
-        task, state.metric, seen, outcome.step, jnp.maximum(state.secant.steps, 1)
-    )
-    metric = jnp.where(outcome.accepted, metric, state.metric)
+    factors = stiffness.factors(task, state.rates, seen, outcome.step, state.secant.steps)
+    metric = state.metric * jnp.where(outcome.accepted, factors, 1)
     # Otherwise the metric may creep up to infinity, and the rate down to 0.
     return state._replace(rate=state.rate * metric.max(), metric=metric / metric.max())
 

@@ -54,12 +54,15 @@ def _drift(task: Task, step: Step) -> Array:
     return jnp.where((drift > 0) & (drift < 7), drift, 0)
 
 
-def rescaled(task: Task, metric: Array, stiffness: Array, step: Step, steps: Array) -> Array:
-    """Follow only what chance does not explain, or a well-scaled run would be slower."""
-    chance = 1 + (2 + 2 * math.log(len(metric))) / steps.astype(metric.dtype)
-    load = stiffness * metric
-    factors = jnp.exp(beyond(chance, -jnp.log(load)))
+def factors(task: Task, rates: Array, stiffness: Array, step: Step, steps: Array) -> Array:
+    """For the rates. Only what chance does not explain, or a well-scaled run would be slower."""
+    chance = 1 + (2 + 2 * math.log(len(rates))) / jnp.maximum(steps, 1).astype(rates.dtype)
+    load = stiffness * rates
+    wanted = jnp.exp(beyond(chance, -jnp.log(load)))
+    # The bound is far too low for a variable with little to do, so its slope must also lag.
+    moved = jnp.abs(step.delta) + task.eps * jnp.abs(step.trial.x)
+    lag = moved / (rates * jnp.abs(step.trial.grad - step.before.grad))
     # Far from a parabola, one variable's gain would hide that the others are sent astray.
-    most = jnp.where(_drift(task, step) > 0.05, 1, 4).astype(metric.dtype)
+    most = jnp.where(_drift(task, step) > 0.05, 1, jnp.fmin(jnp.maximum(lag / 10, 1), 4))
     # The stiffest variable keeps its step, so that the rate stays right.
-    return metric * jnp.minimum(factors / factors[jnp.argmax(load)], most)
+    return jnp.minimum(wanted / wanted[jnp.argmax(load)], most)
