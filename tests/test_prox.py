@@ -227,7 +227,9 @@ def test_group_lasso_comes_down_an_exponential_wall(dtype):
         lambda x0: jaxgd.minimize(lambda x: jnp.sum(jnp.exp(x) - counts * x), x0, prox=penalty)
     )(np.random.default_rng(0).uniform(-30, 30, (64, 6)).astype(dtype))
     assert r.success.all()
-    assert_allclose(r.x - np.log(counts - 0.5 * np.sign(counts - 1)), 0, atol=3e-3)
+    # Within this distance the value changes by no more than its rounding.
+    slack = 20 * np.finfo(dtype).eps ** 0.5
+    assert_allclose(r.x - np.log(counts - 0.5 * np.sign(counts - 1)), 0, atol=slack)
 
 
 def test_group_lasso_on_features_that_are_not_centred():
@@ -277,3 +279,18 @@ def test_a_wide_float32_lasso_does_not_stop_early():
     )
     assert r.success
     assert_allclose(r.x, truth, atol=5e-3 * abs(truth).max())
+
+
+def test_a_sparse_group_lasso_in_equal_units_takes_few_evaluations():
+    rng = np.random.default_rng(0)
+    a = rng.normal(size=(1000, 1000))
+    a += 0.7 * np.roll(a, 1, axis=1)
+    r = jaxgd.minimize(
+        lambda w, a, b: jnp.mean((a @ w - b) ** 2) / 2,
+        np.zeros(1000),
+        (a, a[:, :10].sum(1) + rng.normal(size=1000)),
+        prox=prox.group_lasso(0.07, np.arange(1000) // 5),
+        dtype="float32",
+    )
+    assert r.success
+    assert r.nfev < 100

@@ -97,7 +97,7 @@ def _judge(task: Task, state: State, outcome: Outcome, x: Array) -> tuple[State,
     has_passed = state.checking & ~outcome.accepted
     if task.settings.tol is None:
         near = state.secant.nearness(task, outcome, state.metric)
-        checks = near.settled | (near.close & (stuck | (idle >= Proximal.patience)))
+        checks = near.settled | (near.close & (stuck | (idle >= 10)))
         checks &= ~stiffness.meets_a_wall(task, outcome.step)
         x = lax.cond(checks, lambda: _check(task, state, outcome), lambda: x)
         state, stuck = state._replace(checking=checks), stuck & ~checks
