@@ -227,7 +227,7 @@ def test_group_lasso_comes_down_an_exponential_wall(dtype):
         lambda x0: jaxgd.minimize(lambda x: jnp.sum(jnp.exp(x) - counts * x), x0, prox=penalty)
     )(np.random.default_rng(0).uniform(-30, 30, (64, 6)).astype(dtype))
     assert r.success.all()
-    # Within this distance the value changes by no more than its rounding.
+    # Along the softest variable, this distance changes the value by about twice its noise.
     slack = 20 * np.finfo(dtype).eps ** 0.5
     assert_allclose(r.x - np.log(counts - 0.5 * np.sign(counts - 1)), 0, atol=slack)
 
