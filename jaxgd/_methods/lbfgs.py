@@ -7,7 +7,6 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._kernel import put
 from .._linalg import dot, length, reciprocal
 from .._pytree import record, select, static
 from .._stopping import Nearness, Scales, confirmed, nearness, visible
@@ -16,26 +15,13 @@ from . import line_search
 from .audit import MOST_LOOKS, is_soft, look, scattered, stir
 from .base import Outcome, Proposal, Step
 from .line_search import LineSearchMethod, Search
-from .units import Tally, catch_up, guessed_inverse
-
-
-class Memory(NamedTuple):
-    """The recent steps S and changes of gradient Y, as rows in a ring."""
-
-    steps: Array
-    changes: Array
-    inverse: Array
-    """The inverse of the triangle of SYᵀ in which each step is no newer than the change."""
-    curvatures: Array
-    """The diagonal of SYᵀ."""
-    along: Array
-    """S times the gradient."""
-    diagonal: Array
-    tally: Tally
+from .pairs import Pair, Pairs
+from .units import Units, catch_up, guessed_inverse
 
 
 class Model(NamedTuple):
-    memory: Memory | None
+    pairs: Pairs | None
+    units: Units | None
     stored: Array
     gamma: Array
     unit: Array
@@ -82,8 +68,9 @@ class LBFGS(LineSearchMethod):
     """Limited-memory BFGS, for many variables.
 
     It steps along −H∇f, where H is γD changed by the BFGS updates of the last `memory` steps, and
-    γ = sᵀy / yᵀDy for the latest step s and change of gradient y. The diagonal D learns the scale
-    of each variable as it goes. It holds 2·`memory`·n numbers.
+    γ = sᵀy / yᵀDy for the latest step s and change of gradient y. Each s is made conjugate to the
+    last, so on a parabola the method keeps pace with conjugate gradients. The diagonal D learns the
+    scale of each variable, if those differ. It holds 2·`memory`·n numbers.
 
     >>> import jax.numpy as jnp, numpy as np, jaxgd
     >>> f = lambda x: jnp.sum(jnp.cosh(x - 1))
@@ -104,14 +91,12 @@ class LBFGS(LineSearchMethod):
         return 2 * self.memory * n + 4 * self.memory**2
 
     def init(self, task: Task) -> State:
-        x, m = task.start, self.memory
-        one, vector = jnp.ones((), x.dtype), jnp.zeros(m, x.dtype)
-        rows, square = jnp.zeros((m, len(x)), x.dtype), jnp.zeros((m, m), x.dtype)
+        x = task.start
+        one, count = jnp.ones((), x.dtype), jnp.int32(0)
         # Variables that start equal take uneven steps, or a symmetry may hold them on a saddle.
         diagonal = 1 + jnp.where((x == jnp.roll(x, 1)) & (x != 0), scattered(x) / 100, 0)
-        memory = Memory(rows, rows, square, vector, vector, diagonal, Tally.empty(x)) if m else None
-        count = jnp.int32(0)
-        model = Model(memory, count, one, one, jnp.zeros_like(x))
+        pairs = Pairs.empty(x, self.memory) if self.memory else None
+        model = Model(pairs, pairs and Units.of(diagonal), count, one, one, jnp.zeros_like(x))
         flattest = Flattest(one * jnp.inf, count)
         return State(model, Search.empty(x), one, jnp.bool_(False), flattest, Check(count, count))
 
@@ -196,8 +181,8 @@ def _look(
 ) -> tuple[Search, Array]:
     """A long step along the last stir or else the recent drift, and whether that is soft."""
     way, curvature = outcome.step.delta, outcome.step.curvature
-    if model.memory is not None:
-        drift, change = (jnp.sum(rows, axis=0) for rows in model.memory[:2])
+    if model.pairs is not None:
+        drift, change = (jnp.sum(rows, axis=0) for rows in model.pairs[:2])
         recent = drift, dot(drift, change) / model.unit
         way, curvature = select(last.kind >= _STIR, (way, curvature), recent)
     way = jnp.where(count > 0, -way, way)
@@ -210,69 +195,31 @@ def _learn(
     task: Task, state: State, outcome: Outcome, fresh: Array, restart: Array
 ) -> tuple[Model, Array, Array]:
     """The model after this trial, its step from the current point, and whether it gained a pair."""
-    now, step, (memory, stored, gamma, unit, peak) = outcome.now, outcome.step, state.model
+    now, step, (pairs, units, stored, gamma, unit, peak) = outcome.now, outcome.step, state.model
     grad, peak = task.free(now, now.grad), jnp.maximum(peak, jnp.abs(now.grad))
     rate = lax.cond(fresh, lambda: line_search.first_rate(task, now), lambda: gamma * unit)
     gamma, unit = select(restart, (rate * length(grad), reciprocal(length(grad))), (gamma, unit))
     grad, change = grad * unit, task.free(now, now.grad - step.before.grad) * unit
-    sy, yy = dot(step.delta, change), dot(change, memory.diagonal * change if memory else change)
-    learned = outcome.accepted & ~restart & (sy > 0) & (yy > 0)
+    pair = Pair(step.delta, change, dot(step.delta, change))
+    learned = outcome.accepted & ~restart & (pair.curvature > 0) & (dot(change, change) > 0)
+    stored = jnp.where(restart, 0, stored)
 
     # From a start at the minimum no step is accepted, so the first trial must give the scale.
     excess = step.curvature / -step.slope / state.search.alpha
     is_first_trial = (now.value == outcome.scales.first_value) & (state.search.rejections == 0)
     was_too_long = is_first_trial & ~outcome.accepted & (excess > 1) & (excess < jnp.inf)
-    gamma = jnp.where(learned, sy / yy, jnp.where(was_too_long, gamma / excess, gamma))
-    count = jnp.where(restart, 0, stored + learned)
-    if memory is None:
-        return Model(None, count, gamma, unit, peak), -gamma * grad, learned
+    gamma = jnp.where(was_too_long, gamma / excess, gamma)
+    if pairs is None or units is None:
+        gamma = jnp.where(learned, pair.curvature / dot(change, change), gamma)
+        return Model(None, None, stored + learned, gamma, unit, peak), -gamma * grad, learned
 
-    memory = memory._replace(inverse=jnp.where(restart, 0, memory.inverse))
-    memory = _remember(task, memory, stored % len(memory.steps), step.delta, change, grad, learned)
-    last, is_spent = memory.diagonal, restart | _is_full(memory.tally, stored)
-    tally = select(is_spent, Tally.empty(last), memory.tally).plus(step.delta, change, sy, learned)
-
-    def rescale() -> tuple[Array, Array]:
-        diagonal = tally.rescale(last, task.eps * now.x)
-        return diagonal, sy / dot(change, diagonal * change)
-
-    def enlarge() -> tuple[Array, Array]:
-        return jnp.maximum(last, guessed_inverse(outcome, peak) / rate), gamma
-
-    caught_up = outcome.accepted & (state.check.kind == _CATCH_UP)
-    branch = jnp.where(caught_up, 2, _is_full(tally, count))
-    diagonal, gamma = lax.switch(branch, (lambda: (last, gamma), rescale, enlarge))
-    memory = memory._replace(diagonal=diagonal, tally=tally)
-    direction = task.free(now, _direction(memory, gamma, grad))
-    return Model(memory, count, gamma, unit, peak), direction, learned
-
-
-def _is_full(tally: Tally, stored: Array) -> Array:
-    """In a long run the steps are alike, so it takes more of them to tell the units."""
-    return tally.pairs >= 8 + stored // 16
-
-
-def _remember(
-    task: Task, memory: Memory, slot: Array, step: Array, change: Array, grad: Array, learned: Array
-) -> Memory:
-    """Replace the oldest pair, by nothing unless `learned`, and project the new gradient."""
-    steps = put(memory.steps, jnp.where(learned, step, 0), slot)
-    changes = put(memory.changes, jnp.where(learned, change, 0), slot)
-    along = dot(steps, grad)
-    # Without bounds, y is the difference of two gradients that are both projected already.
-    products = dot(steps, change) if task.box else along - memory.along
-
-    here, curvature = jnp.arange(len(steps)) == slot, jnp.where(learned, dot(step, change), 0)
-    inverse = jnp.where(here | here[:, None], 0, memory.inverse)
-    column = (here - dot(inverse, products)) * reciprocal(curvature)
-    inverse = jnp.where(here, column[:, None], inverse)
-    curvatures = jnp.where(here, curvature, memory.curvatures)
-    return Memory(steps, changes, inverse, curvatures, along, memory.diagonal, memory.tally)
-
-
-def _direction(memory: Memory, gamma: Array, grad: Array) -> Array:
-    """−H∇f, in Byrd, Nocedal and Schnabel's form."""
-    p = dot(memory.inverse, memory.along)
-    rest = gamma * memory.diagonal * (grad - dot(p, memory.changes))
-    q = dot(memory.curvatures * p - dot(memory.changes, rest), memory.inverse)
-    return -(rest + dot(q, memory.steps))
+    pairs, pair = pairs.plus(pair, stored, grad, learned, is_masked=bool(task.box))
+    units = units.plus(pair, stored, now.x, task.eps)
+    diagonal = lax.cond(
+        outcome.accepted & (state.check.kind == _CATCH_UP),
+        lambda: jnp.maximum(units.diagonal, guessed_inverse(outcome, peak) / rate),
+        lambda: units.diagonal,
+    )
+    gamma = jnp.where(learned, pair.curvature / dot(pair.change, diagonal * pair.change), gamma)
+    model = Model(pairs, units._replace(diagonal=diagonal), stored + learned, gamma, unit, peak)
+    return model, task.free(now, pairs.direction(gamma * diagonal, grad)), learned

@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from .._linalg import dot, reciprocal
 from .._pytree import select
@@ -12,6 +12,7 @@ from .._stopping import noise
 from .._task import Task
 from .base import Outcome
 from .line_search import Search
+from .pairs import Pair
 
 
 class Tally(NamedTuple):
@@ -28,21 +29,63 @@ class Tally(NamedTuple):
     def empty(cls, x: Array) -> Tally:
         return cls(jnp.zeros_like(x), jnp.zeros_like(x), jnp.zeros((), x.dtype), jnp.int32(0))
 
-    def plus(self, step: Array, change: Array, curvature: Array, counts: Array) -> Tally:
-        w = 1 / curvature
+    def plus(self, pair: Pair) -> Tally:
+        step, change, w = pair.step, pair.change, reciprocal(pair.curvature)
         moved, changed = self.moved + w * step * step, self.changed + w * change * change
-        return select(counts, Tally(moved, changed, self.weight + w, self.pairs + 1), self)
+        return Tally(moved, changed, self.weight + w, self.pairs + (w > 0))
 
-    def rescale(self, diagonal: Array, rounding: Array) -> Array:
-        """The inverse curvatures, moved towards each variable's own ratio of s to y."""
+    def misfit(self, diagonal: Array) -> Array:
+        """A measure of the condition number that this diagonal leaves."""
+        return dot(self.moved, 1 / diagonal) * dot(self.changed, diagonal)
+
+    def factors(self, diagonal: Array, rounding: Array) -> tuple[Array, Array]:
+        """Those that take the diagonal to each variable's ratio of s to y, and cautious ones."""
         moved = self.moved + self.weight * rounding * rounding  # which hides a step far too short
         error = jnp.log(jnp.sqrt(moved) / jnp.sqrt(self.changed) / diagonal)
-        # Chance puts the worst of n variables this far out. To follow it slows a well-scaled run.
-        chance = 0.4 + math.log(len(error)) / jnp.minimum(self.pairs, 10).astype(error.dtype)
-        return diagonal * jnp.clip(jnp.exp(beyond(chance, error)), 0.01, 100)
+        # Chance puts the worst of n variables this far out.
+        chance = 0.1 + math.log(len(error)) / jnp.minimum(self.pairs, 10).astype(error.dtype)
+        full, cautious = jnp.exp(beyond(0, error)), jnp.exp(beyond(chance, error))
+        return jnp.clip(full, 1e-10, 1e10), jnp.clip(cautious, 0.01, 100)
 
 
-def beyond(chance: Array, error: Array) -> Array:
+class Units(NamedTuple):
+    """The inverse curvature along each variable, up to a common factor.
+
+    Where the units are alike, the noise in an estimate would double the length of a run: it
+    scatters clusters of eigenvalues, and stirs directions in which the gradient has no part. So
+    none is used until one has proved itself, on the steps that came after it.
+    """
+
+    diagonal: Array
+    estimate: Array
+    are_mixed: Array
+    tally: Tally
+
+    @classmethod
+    def of(cls, diagonal: Array) -> Units:
+        return cls(diagonal, diagonal, jnp.bool_(False), Tally.empty(diagonal))
+
+    def plus(self, pair: Pair, stored: Array, x: Array, eps: float) -> Units:
+        """After a step to `x`, whose pair follows `stored` others and may be all zeros."""
+
+        def is_full(tally: Tally, stored: Array) -> Array:
+            # In a long run the steps are alike, so it takes more of them to tell the units.
+            return tally.pairs >= 8 + stored // 16
+
+        is_spent = (stored == 0) | is_full(self.tally, stored)
+        tally = select(is_spent, Tally.empty(self.diagonal), self.tally).plus(pair)
+
+        def revised() -> tuple[Array, Array, Array]:
+            last, (full, cautious) = self.diagonal, tally.factors(self.diagonal, eps * x)
+            are_mixed = self.are_mixed | (tally.misfit(last) > 4 * tally.misfit(self.estimate))
+            return jnp.where(are_mixed, last * cautious, last), last * full, are_mixed
+
+        is_due = is_full(tally, stored + (pair.curvature > 0))
+        diagonal, estimate, are_mixed = lax.cond(is_due, revised, lambda: self[:3])
+        return Units(diagonal, estimate, are_mixed, tally)
+
+
+def beyond(chance: Array | float, error: Array) -> Array:
     """By how much more than `chance` each error differs from their mean, or 0 if it is unknown."""
     is_known = jnp.isfinite(error)
     error = jnp.where(is_known, error - jnp.mean(error, where=is_known), 0)

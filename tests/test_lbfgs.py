@@ -1,0 +1,61 @@
+"""How many evaluations L-BFGS takes, beside scipy's solvers."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+import scipy.optimize
+import scipy.sparse.linalg
+from numpy.testing import assert_allclose
+
+import jaxgd
+
+
+@pytest.mark.parametrize("bounds", [None, (-1e3, 1e3)])
+@pytest.mark.parametrize("memory", [2, 10])
+def test_it_keeps_pace_with_conjugate_gradients_on_a_parabola(memory, bounds):
+    rng = np.random.default_rng(0)
+    axes = np.linalg.qr(rng.normal(size=(200, 200)))[0]
+    hessian, pull = axes * np.repeat(np.arange(1.0, 21) ** 2, 10) @ axes.T, rng.normal(size=200)
+    steps = []
+    best, _ = scipy.sparse.linalg.cg(hessian, pull, rtol=1e-10, callback=steps.append)
+    r = jaxgd.minimize(
+        lambda x: x @ hessian @ x / 2 - pull @ x,
+        np.zeros(200),
+        method=jaxgd.LBFGS(memory),
+        bounds=bounds,
+    )
+    assert_allclose(r.x, best, atol=1e-7)
+    assert r.nfev < 2 * len(steps)
+
+
+def test_correlated_features_in_equal_units_take_no_more_evaluations_than_scipy():
+    rng = np.random.default_rng(0)
+    features, labels = rng.normal(size=(600, 30)) + rng.normal(size=(600, 1)), np.arange(600) % 6
+    features[np.arange(600), labels] += 2
+
+    def loss(w):
+        logits = features @ w.reshape(30, 6)
+        return optax.softmax_cross_entropy_with_integer_labels(logits, labels).sum() + w @ w / 2
+
+    with jax.enable_x64():
+        theirs = scipy.optimize.minimize(
+            jax.jit(jax.value_and_grad(loss)),
+            np.zeros(180),
+            jac=True,
+            method="L-BFGS-B",
+            options={"ftol": 1e-15, "gtol": 0},
+        )
+    r = jaxgd.minimize(loss, np.zeros(180))
+    assert_allclose(r.x, theirs.x, atol=1e-5)
+    assert r.nfev <= theirs.nfev
+
+
+def test_a_long_chain_of_springs_hangs_in_a_parabola():
+    n = 1000
+    r = jaxgd.minimize(
+        lambda x: jnp.sum(jnp.diff(x, prepend=0) ** 2) / 2 - jnp.mean(x), np.zeros(n)
+    )
+    assert r.success
+    assert_allclose(r.x, np.cumsum(np.arange(n, 0, -1) / n), rtol=1e-5)
