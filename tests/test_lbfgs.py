@@ -1,4 +1,4 @@
-"""How many evaluations L-BFGS takes, beside scipy's solvers."""
+"""L-BFGS on ill-conditioned problems: its answers, and its evaluations beside scipy's."""
 
 import jax
 import jax.numpy as jnp
@@ -59,3 +59,17 @@ def test_a_long_chain_of_springs_hangs_in_a_parabola():
     )
     assert r.success
     assert_allclose(r.x, np.cumsum(np.arange(n, 0, -1) / n), rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "tol", "error"), [("float32", None, 0.01), ("float64", 1e-9, 1e-8)]
+)
+def test_it_follows_the_slopes_where_terms_that_cancel_blur_the_value(dtype, tol, error):
+    rng = np.random.default_rng(0)
+    times = rng.normal(size=400)
+    kernel = (np.exp(-((times[:, None] - times) ** 2)) + np.eye(400) / 100).astype(dtype)
+    y = (np.sin(3 * times) + rng.normal(size=400) / 10).astype(dtype)
+    r = jaxgd.minimize(lambda w: w @ kernel @ w / 2 - y @ w, 0 * y, tol=tol)
+    best = np.linalg.solve(kernel.astype(float), y)
+    assert r.success
+    assert_allclose(r.x, best, atol=error * np.abs(best).max())

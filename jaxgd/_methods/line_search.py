@@ -11,7 +11,7 @@ from jax import Array
 
 from .._linalg import dot, every, length
 from .._objective import Point
-from .._stopping import Scales, noise_over
+from .._stopping import Scales, noise_over, terms
 from .._task import Task
 from .base import Method, Outcome, Step
 
@@ -36,9 +36,13 @@ class LineSearchMethod(Method):
         # Where rounding hides the change in value, the slopes still show it. But a long step that
         # should have gained much has only landed at the same height.
         hidden = noise_over(step.delta, step.before.value, scales, task.eps)
-        is_slight = (-step.slope <= 100 * hidden) | (length(step.delta) <= 1e-3 * scales.reach)
+        is_short = length(step.delta) <= 1e-3 * scales.reach
+        is_hidden = (jnp.abs(step.rise) <= hidden) & (is_short | (-step.slope <= 100 * hidden))
+        # Terms that cancel are rounded more coarsely, and give a rise that no convex function has.
+        coarsest = task.eps**0.45 * terms(step.before.value, scales)
+        is_rough = (step.rise > step.end_slope) & (step.rise - step.slope < coarsest)
         return jnp.where(
-            (jnp.abs(step.rise) <= hidden) & is_slight,
+            is_hidden | (is_rough & is_short),
             (step.slope < 0) & (step.end_slope <= -0.8 * step.slope),
             step.rise < 0.1 * jnp.minimum(step.slope, 0),
         )
