@@ -44,8 +44,8 @@ def particle_swarm(
     than any value. `polish` then runs `minimize` from each particle and from some random points,
     if `fun` has a gradient.
 
-    The result has converged if the polish did, or if the best value had stopped falling. That
-    shows a local minimum; no search can prove a global one.
+    The result has converged if the polish did, or if the best value had stopped falling and the
+    polish gained less than the swarm. That shows a local minimum; no search can prove a global one.
 
     Args:
         bounds: Finite bounds with the shape of x, spelled as for `minimize`.
@@ -122,8 +122,12 @@ def _search(
     is_level = values - jnp.min(values) <= task.eps**0.7 * jnp.abs(values)
     polished = _kernel.take(runs, jnp.argmin(jnp.where(runs.success & is_level, -jnp.inf, values)))
     settled = jnp.isfinite(flight.best_value) & (flight.last_gain < 0.8 * steps)
-    converged = (polished.success & smooth) | settled
-    failure = jnp.where(jnp.isfinite(polished.fun), Status.MAX_STEPS, Status.NON_FINITE)
+    # A swarm also settles beside a pole, as that of log x, where the polish then gains far more.
+    gain = flight.best_value - polished.fun
+    falls_on = smooth & (gain > flight.first_value - flight.best_value)
+    converged = (polished.success & smooth) | (settled & ~falls_on)
+    failure = jnp.where(falls_on, polished.status, Status.MAX_STEPS)
+    failure = jnp.where(jnp.isfinite(polished.fun), failure, Status.NON_FINITE)
     status = jnp.where(converged, Status.CONVERGED, failure)
     history = None
     if flight.history is not None:

@@ -27,6 +27,8 @@ class Flight(NamedTuple):
     swarm: Swarm
     best: Array
     best_value: Array
+    first_value: Array
+    """The first best value that was finite."""
     last_gain: Array
     """The step in which the best value last fell by much."""
     history: tuple[Array, Array] | None
@@ -68,6 +70,7 @@ def fly(task: Task, key: Array, steps: Array, count: int, entries: int) -> tuple
             swarm._replace(values=jnp.where(gathered, jnp.inf, swarm.values)),
             best,
             best_value,
+            jnp.where(flight.first_value < jnp.inf, flight.first_value, value),
             jnp.where(gains, i, flight.last_gain),
             flight.history and put(flight.history, (place(best), best_value), i),
         )
@@ -75,7 +78,8 @@ def fly(task: Task, key: Array, steps: Array, count: int, entries: int) -> tuple
     half, worst = jnp.full(count, 0.5, dtype), jnp.full(count, jnp.inf, dtype)
     swarm = Swarm(jnp.zeros((count, n), dtype), worst, half, half)
     history = (jnp.zeros((entries, n), dtype), jnp.zeros(entries, dtype)) if entries else None
-    start = Flight(swarm, jnp.full(n, 0.5, dtype), worst[0], jnp.zeros_like(steps), history)
+    centre = jnp.full(n, 0.5, dtype)
+    start = Flight(swarm, centre, worst[0], worst[0], jnp.zeros_like(steps), history)
     end = lax.fori_loop(0, steps + 1, step, start)
     # Between steep basins of like depth a swarm chooses by luck, where scattered starts try all.
     scattered = table[: min(count, 32) * n].reshape(-1, n)

@@ -173,3 +173,10 @@ def test_no_rate_is_best_if_none_descends():
     s = jaxgd.sweep_learning_rate(lambda x: (x - 1) ** 2, 0.0, rates=[5, 50])
     assert np.isnan(s.best)
     assert "no rate descends" in repr(s)
+
+
+@pytest.mark.parametrize("fun", [jnp.log, lambda x: -1 / x])
+def test_a_swarm_that_gathers_at_a_pole_has_not_converged(fun):
+    with pytest.warns(jaxgd.ConvergenceWarning):
+        m = jaxgd.particle_swarm(fun, (0, 1))
+    assert not m.success
