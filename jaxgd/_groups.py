@@ -48,11 +48,13 @@ class Groups:
 
         known = lax.stop_gradient((x, amounts))
         excess = jnp.maximum(jnp.abs(known[0]) - known[1], 0)
-        least = self.norms(excess)
+        widest, is_even = known[1].max(), known[1].min() == known[1].max()
+        # Both are lower bounds, and with equal amounts the second is exact.
+        least = jnp.maximum(self.norms(excess), self.norms(known[0]) - widest)
         _, norm, _ = lax.while_loop(
             goes_on,
             lambda carry: (carry[1], newton(carry[1], *known), carry[2] - 1),
-            (least, newton(least, *known), _MOST_STEPS),
+            (jnp.where(is_even, least, -1), least, _MOST_STEPS),
         )
         norm = newton(norm, x, amounts)[self.member]  # which carries the derivative
         keeps = (norm > 0) | (amounts == 0)

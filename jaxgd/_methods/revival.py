@@ -23,7 +23,7 @@ from .._stopping import Scales
 from .._task import Task
 from . import linear_part, lm
 from .base import Outcome, Proposal, Step
-from .lm_stopping import is_exact
+from .lm_stopping import independent, is_exact
 
 _SCALINGS = 4
 # Multiples of a lost component's start, which may itself be where two rates met.
@@ -113,11 +113,10 @@ class Reviving(lm.LevenbergMarquardt):
 
 def _lost(task: Task, point: Point, scale: Array) -> Array:
     """The nonlinear parameters whose effect has gone, or else the last that repeats another's."""
-    _, norms, factor = point.linearised
-    tolerance, index = task.eps**0.4, jnp.arange(len(norms))
+    norms, tolerance, index = point.linearised.norms, task.eps**0.4, jnp.arange(len(scale))
     shaping = (scale > 0) & ~task.objective.traits.find_linear().linear
     faded = shaping & (norms < tolerance * scale)
-    repeats = shaping & (jnp.abs(jnp.diagonal(factor.r)) < tolerance)
+    repeats = shaping & ~independent(point, tolerance)
     if task.box:
         repeats &= ~task.box.holds(point.x, point.grad)
     return jnp.where(faded.any(), faded, index == jnp.max(jnp.where(repeats, index, -1)))
