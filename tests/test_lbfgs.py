@@ -73,3 +73,28 @@ def test_it_follows_the_slopes_where_terms_that_cancel_blur_the_value(dtype, tol
     best = np.linalg.solve(kernel.astype(float), y)
     assert r.success
     assert_allclose(r.x, best, atol=error * np.abs(best).max())
+
+
+@pytest.mark.parametrize("memory", [10, 40])
+def test_one_correlated_feature_in_small_units_is_fitted_from_a_warm_start(memory):
+    def squares(w, features, y):
+        return jnp.sum((features @ w - y) ** 2)
+
+    rng, index = np.random.default_rng(0), np.arange(120)
+    mixing = np.linalg.cholesky(0.9 ** np.abs(index - index[:, None])).T
+    units = np.where(index == 3, 0.01, 1)
+    for _ in range(20):
+        features = rng.normal(size=(300, 120)) @ mixing
+        y = features @ rng.normal(size=120) + rng.normal(size=300)
+        best = np.linalg.lstsq(features, y)[0]
+        start, data = (best + rng.normal(size=120) / 10) / units, (features * units, y)
+        r = jaxgd.minimize(squares, start, data, method=jaxgd.LBFGS(memory), dtype="float32")
+        assert_allclose(r.x * units, best, atol=0.03)  # the standard errors are about 0.2
+
+
+def test_a_flat_minimum_in_mixed_units_does_not_underflow_float32():
+    rng = np.random.default_rng(0)
+    units, best, start = 10 ** rng.uniform(-1.5, 1.5, 120), *rng.normal(size=(2, 120))
+    r = jaxgd.minimize(lambda x: jnp.sum((x * units - best) ** 4), start / units, dtype="float32")
+    assert r.success
+    assert_allclose(r.x * units, best, atol=1e-3)

@@ -55,7 +55,9 @@ def _default(start: Parameters, prox: Prox | None, residuals: int, work: float) 
         return Reviving(residuals=residuals)
     if n <= BFGS_LIMIT:
         return BFGS()
-    # A long history costs more than a cheap objective, once it no longer fits in the cache.
+    # A long history saves evaluations. It costs more than a cheap one, above all outside the cache.
+    if work > 150 * n and n <= 100_000:
+        return LBFGS(40)
     return LBFGS(5) if n > 10_000 and work < 50 * n else LBFGS()
 
 

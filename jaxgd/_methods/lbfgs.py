@@ -129,14 +129,16 @@ class LBFGS(LineSearchMethod):
             now.value
         )
         near = near._replace(settled=near.settled & is_slight)
+        # A model that began again in new units has yet to see how the variables are coupled.
+        is_ripe = model.units is None or ~model.units.are_mixed | (model.stored >= 10)
         # One short step may be luck, since the model knows few directions; two are evidence.
-        settled = near.settled & learned & state.was_settled
+        settled = near.settled & learned & state.was_settled & is_ripe
         was_settled = jnp.where(learned, near.settled, state.was_settled)
         close, is_flat = near.close & ((model.stored > 0) | failed), length(grad) == 0
         flattest = state.flattest.after(length(grad))
         is_short = length(direction) <= task.eps**0.4 * scales.reach
         # A run that took long is ill-conditioned, and may be about to find one more valley.
-        patience = jnp.maximum(model.stored // 3, jnp.where(close & is_short, 5, 50))
+        patience = jnp.maximum(model.stored // 3, jnp.where(close & is_short & is_ripe, 5, 50))
         fruitless = jnp.minimum(scales.idle, flattest.age) >= patience
         stuck = (failed & ~restart) | fruitless
 
@@ -201,7 +203,8 @@ def _learn(
     gamma, unit = select(restart, (rate * length(grad), reciprocal(length(grad))), (gamma, unit))
     grad, change = grad * unit, task.free(now, now.grad - step.before.grad) * unit
     pair = Pair(step.delta, change, dot(step.delta, change))
-    learned = outcome.accepted & ~restart & (pair.curvature > 0) & (dot(change, change) > 0)
+    yy = dot(change, units.diagonal * change if units else change)
+    learned = outcome.accepted & ~restart & (pair.curvature > 0) & (yy > 0)
     stored = jnp.where(restart, 0, stored)
 
     # From a start at the minimum no step is accepted, so the first trial must give the scale.
@@ -210,16 +213,14 @@ def _learn(
     was_too_long = is_first_trial & ~outcome.accepted & (excess > 1) & (excess < jnp.inf)
     gamma = jnp.where(was_too_long, gamma / excess, gamma)
     if pairs is None or units is None:
-        gamma = jnp.where(learned, pair.curvature / dot(change, change), gamma)
+        gamma = jnp.where(learned, pair.curvature / yy, gamma)
         return Model(None, None, stored + learned, gamma, unit, peak), -gamma * grad, learned
 
     pairs, pair = pairs.plus(pair, stored, grad, learned, is_masked=bool(task.box))
     units = units.plus(pair, stored, now.x, task.eps)
-    diagonal = lax.cond(
-        outcome.accepted & (state.check.kind == _CATCH_UP),
-        lambda: jnp.maximum(units.diagonal, guessed_inverse(outcome, peak) / rate),
-        lambda: units.diagonal,
-    )
-    gamma = jnp.where(learned, pair.curvature / dot(pair.change, diagonal * pair.change), gamma)
-    model = Model(pairs, units._replace(diagonal=diagonal), stored + learned, gamma, unit, peak)
-    return model, task.free(now, pairs.direction(gamma * diagonal, grad)), learned
+    caught_up = outcome.accepted & (state.check.kind == _CATCH_UP)
+    units = units.at_least(lambda: guessed_inverse(outcome, peak) / rate, caught_up)
+    yy = dot(pair.change, units.diagonal * pair.change)
+    gamma = jnp.where(yy > 0, pair.curvature / yy, gamma)
+    model = Model(pairs, units, stored + learned, gamma, unit, peak)
+    return model, task.free(now, pairs.direction(gamma * units.diagonal, grad)), learned

@@ -1,12 +1,13 @@
 """How the methods that keep no matrix find the units of each variable."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._linalg import dot, reciprocal
+from .._linalg import dot, largest, reciprocal
 from .._pytree import select
 from .._stopping import noise
 from .._task import Task
@@ -77,12 +78,21 @@ class Units(NamedTuple):
 
         def revised() -> tuple[Array, Array, Array]:
             last, (full, cautious) = self.diagonal, tally.factors(self.diagonal, eps * x)
-            are_mixed = self.are_mixed | (tally.misfit(last) > 4 * tally.misfit(self.estimate))
+            helps = tally.misfit(last) > 4 * tally.misfit(self.estimate)
+            # A variable that has hardly moved adds little to the misfit.
+            stands_out = jnp.any(jnp.minimum(full, self.estimate / last) > 30)
+            are_mixed = self.are_mixed | helps | stands_out
             return jnp.where(are_mixed, last * cautious, last), last * full, are_mixed
 
         is_due = is_full(tally, stored + (pair.curvature > 0))
         diagonal, estimate, are_mixed = lax.cond(is_due, revised, lambda: self[:3])
         return Units(diagonal, estimate, are_mixed, tally)
+
+    def at_least(self, guess: Callable[[], Array], has_lagged: Array) -> Units:
+        """With the diagonal raised to a `guess`, if some variable `has_lagged`."""
+        last = self.diagonal
+        diagonal = lax.cond(has_lagged, lambda: jnp.maximum(last, guess()), lambda: last)
+        return self._replace(diagonal=diagonal, are_mixed=self.are_mixed | has_lagged)
 
 
 def beyond(chance: Array | float, error: Array) -> Array:
@@ -102,12 +112,12 @@ def catch_up(task: Task, outcome: Outcome, peak: Array) -> tuple[Search, Array]:
     now, drop, eps = outcome.now, outcome.scales.drop(outcome.now.value), task.eps
     grad = task.free(now, now.grad)
     left = grad * reciprocal(peak)
-    lag = dot(left, left)
+    # Cubed, since the variables that have arrived would spoil the step for the one that has not.
+    way = left * jnp.square(left * reciprocal(largest(left)))
+    lag = dot(way, left)
     gain = lag * drop / len(peak)
     # Aim at a gain that shows above the rounding of the value and of x, and at best of the drop.
     least = 4 * noise(jnp.abs(now.value) + dot(jnp.abs(now.x), jnp.abs(grad)), eps) + eps**2 * drop
     ample = least + 30 * eps * drop
     aim = jnp.where(gain > ample, ample, least)
-    # After a warm start the drop says little, and after a far one it hides what is left.
-    is_worth_it = (gain > ample) | (lag > 0.01) | (gain > least - 100 * outcome.step.slope)
-    return Search(-left * reciprocal(peak) * aim, 1 / lag, jnp.int32(0)), is_worth_it & (aim > 0)
+    return Search(-way * reciprocal(peak) * aim, 1 / lag, jnp.int32(0)), (lag > 0) & (aim > 0)
