@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from ._kernel import put
-from ._linalg import length
+from ._linalg import dot, length
 from ._methods.base import Outcome, Proposal, Step
 from ._objective import Point
 from ._pytree import PyTree, select
@@ -108,10 +108,19 @@ def _count_glides(task: Task, step: Step, scales: Scales) -> tuple[Array, Array]
 
 def _levels_off(task: Task, outcome: Outcome) -> Array:
     """Steps shrink towards a minimum, but stay as long on a slope that fades away, as exp(−x)."""
-    step, scales = outcome.step, outcome.scales
-    has_faded = jnp.abs(step.end_slope) <= jnp.finfo(step.delta.dtype).tiny / task.eps
+    step, scales, value = outcome.step, outcome.scales, outcome.now.value
+    tiny = jnp.finfo(value.dtype).tiny
     keeps_pace = length(step.delta) * scales.glides >= 0.7 * scales.glided
-    return outcome.accepted & (scales.glides >= 6) & keeps_pace & has_faded
+    has_faded = outcome.accepted & keeps_pace & (jnp.abs(step.end_slope) <= tiny / task.eps)
+    # Among many variables the last steps may be short. But −x·∇f / f is −log f on such a tail, and
+    # far larger beside a minimum.
+    outward = -dot(outcome.now.x, outcome.now.grad)
+    is_on_tail = (
+        (value <= tiny / task.eps)
+        & (outward > 10 * value)
+        & (outward < -2 * math.log(tiny) * value)
+    )
+    return (scales.glides >= 6) & (has_faded | is_on_tail)
 
 
 def _judge(task: Task, outcome: Outcome, proposal: Proposal, slope: Array, nit: Array) -> Array:

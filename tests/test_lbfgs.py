@@ -98,3 +98,14 @@ def test_a_flat_minimum_in_mixed_units_does_not_underflow_float32():
     r = jaxgd.minimize(lambda x: jnp.sum((x * units - best) ** 4), start / units, dtype="float32")
     assert r.success
     assert_allclose(r.x * units, best, atol=1e-3)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_logistic_loss_on_separable_data_is_never_a_success(dtype):
+    def loss(w, margins):
+        return jnp.sum(jax.nn.softplus(-margins @ w))
+
+    solve = jaxgd.batch(lambda margins: jaxgd.minimize(loss, np.zeros(120, dtype), (margins,)))
+    r = solve(np.random.default_rng(0).normal(size=(20, 190, 120)).astype(dtype))
+    assert r.fun.max() < 1e-20
+    assert not r.success.any()
