@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from ._kernel import put
-from ._linalg import dot, length
+from ._linalg import length
 from ._methods.base import Outcome, Proposal, Step
 from ._objective import Point
 from ._pytree import PyTree, select
@@ -55,7 +55,7 @@ def start(task: Task) -> Run:
     history = None
     if entries:
         history = History(*(jnp.zeros((entries, *a.shape), x.dtype) for a in (x, zero, zero)))
-    scales = Scales(zero, zero, count, zero, zero, zero)
+    scales = Scales(zero, zero, count, zero, zero, zero, zero)
     return Run(here, x, method.init(task), scales, task.status, count, count, history)
 
 
@@ -70,14 +70,15 @@ def tick(task: Task, run: Run) -> Run:
     accepted = first | (step.finite & method.accepts(task, run.state, step, run.scales))
     now = select(accepted, trial, before)
     idle = jnp.where(method.is_idle(task, step, run.scales), run.scales.idle + 1, 0)
-    counts = run.scales.glides, run.scales.glided
-    glides, glided = select(accepted, _count_glides(task, step, run.scales), counts)
+    counts = run.scales.glides, run.scales.glided, run.scales.gainful_reach
+    glides, glided, gainful_reach = select(accepted, _count_glides(task, step, run.scales), counts)
     scales = Scales(
         first_value=jnp.where(first, trial.value, run.scales.first_value),
         reach=jnp.maximum(run.scales.reach, length(now.x)),
         idle=jnp.where(accepted, idle, run.scales.idle),
         glides=glides,
         glided=glided,
+        gainful_reach=gainful_reach,
         terms=jnp.where(accepted, method.terms(task, step, run.scales), run.scales.terms),
     )
     outcome = Outcome(step, now, first, accepted, scales)
@@ -95,32 +96,26 @@ def tick(task: Task, run: Run) -> Run:
     return Run(now, proposal.x, state, scales, status, nit, run.nfev + 1, history)
 
 
-def _count_glides(task: Task, step: Step, scales: Scales) -> tuple[Array, Array]:
+def _count_glides(task: Task, step: Step, scales: Scales) -> tuple[Array, Array, Array]:
     distance, tiny = length(step.delta), jnp.finfo(step.delta.dtype).tiny
     # exp(−x) lasts until x = −log(tiny), and is followed in steps of about 1.
     glides = (distance > 0.15 / -math.log(tiny) * scales.reach) & (step.end_slope <= 0)
     if task.box:
         glides &= jnp.isinf(task.box.room(step.trial.x, step.delta))
     gains_nothing = -step.slope < task.eps**2 * (scales.first_value - step.trial.value)
-    count, total = scales.glides + glides, scales.glided + glides * distance
-    return jnp.where(gains_nothing, count, 0), jnp.where(gains_nothing, total, 0)
+    counts = scales.glides + glides, scales.glided + glides * distance, scales.gainful_reach
+    return select(gains_nothing, counts, (jnp.int32(0), jnp.zeros_like(distance), scales.reach))
 
 
 def _levels_off(task: Task, outcome: Outcome) -> Array:
     """Steps shrink towards a minimum, but stay as long on a slope that fades away, as exp(−x)."""
     step, scales, value = outcome.step, outcome.scales, outcome.now.value
-    tiny = jnp.finfo(value.dtype).tiny
+    faintest = jnp.finfo(value.dtype).tiny / task.eps
     keeps_pace = length(step.delta) * scales.glides >= 0.7 * scales.glided
-    has_faded = outcome.accepted & keeps_pace & (jnp.abs(step.end_slope) <= tiny / task.eps)
-    # Among many variables the last steps may be short. But −x·∇f / f is −log f on such a tail, and
-    # far larger beside a minimum.
-    outward = -dot(outcome.now.x, outcome.now.grad)
-    is_on_tail = (
-        (value <= tiny / task.eps)
-        & (outward > 10 * value)
-        & (outward < -2 * math.log(tiny) * value)
-    )
-    return (scales.glides >= 6) & (has_faded | is_on_tail)
+    has_faded = outcome.accepted & keeps_pace & (jnp.abs(step.end_slope) <= faintest)
+    # Among many variables the last steps may be short, and then the way so far must tell.
+    has_come_far = (value > 0) & (value <= faintest) & (scales.reach > 1.5 * scales.gainful_reach)
+    return (scales.glides >= 6) & (has_faded | has_come_far)
 
 
 def _judge(task: Task, outcome: Outcome, proposal: Proposal, slope: Array, nit: Array) -> Array:

@@ -22,6 +22,8 @@ class Scales(NamedTuple):
     """How many long steps down have gained next to nothing, since the last real gain."""
     glided: Array
     """Their total length."""
+    gainful_reach: Array
+    """The reach at that last gain."""
     terms: Array
     """The size at which the objective's terms are rounded, if that is known to exceed its value."""
 
