@@ -40,9 +40,8 @@ class LineSearchMethod(Method):
         is_hidden = (jnp.abs(step.rise) <= hidden) & (is_short | (-step.slope <= 100 * hidden))
         # Terms that cancel are rounded more coarsely, and give a rise that no convex function has.
         # So does a wrong gradient, but that rise is small only once the step has been cut short.
-        coarsest = (
-            task.eps**0.45 * terms(step.before.value, scales) * jnp.minimum(state.search.alpha, 1)
-        )
+        share_taken = jnp.minimum(state.search.alpha, 1)
+        coarsest = task.eps**0.45 * terms(step.before.value, scales) * share_taken
         is_rough = (step.rise > step.end_slope) & (step.rise - step.slope < coarsest)
         return jnp.where(
             is_hidden | (is_rough & is_short),

@@ -36,7 +36,7 @@ class Pairs(NamedTuple):
     def plus(
         self, pair: Pair, stored: Array, grad: Array, counts: Array, is_masked: bool
     ) -> tuple[Pairs, Pair]:
-        """Replace the oldest pair, by nothing unless this one `counts`. It is also returned.
+        """Put this pair, or zeros unless it `counts`, over the oldest. Also return what was put.
 
         `grad` is the new gradient. Unless bounds have masked it, y is its change since last time.
         """
@@ -50,6 +50,7 @@ class Pairs(NamedTuple):
 
         here, (step, change, curvature) = jnp.arange(size) == slot, pair
         inverse = jnp.where(here | here[:, None] | (stored == 0), 0, self.inverse)
+        # `products` is of y before it lost that share, which changes one entry of the column.
         taken = jnp.where((jnp.arange(size) == newest) & ~here, share, 0)
         column = (here + taken - dot(inverse, products)) * reciprocal(curvature)
         return Pairs(
@@ -76,10 +77,8 @@ def _conjugate(pair: Pair, last: Pair, overlap: Array, is_allowed: Array) -> tup
     `overlap`, the last s times this y, equals this s times the last y.
     """
     share, mirrored = overlap / last.curvature, dot(pair.step, last.change)
-    left = pair.curvature - share * mirrored
-    is_parabola = (overlap - mirrored) / last.curvature * (
-        overlap - mirrored
-    ) < pair.curvature / 100
+    left, asymmetry = pair.curvature - share * mirrored, overlap - mirrored
+    is_parabola = asymmetry / last.curvature * asymmetry < pair.curvature / 100
     is_allowed &= is_parabola & (left > pair.curvature / 1000)
     share = jnp.where(is_allowed, share, 0)
     step, change = pair.step - share * last.step, pair.change - share * last.change
