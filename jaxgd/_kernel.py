@@ -121,6 +121,14 @@ def _as_kernel(call: Callable[[list[Any]], list[Array]], inputs: list[Any]) -> l
     return lax.optimization_barrier((outputs, carrier))[0]
 
 
+def total(a: Array, axes: list[int]) -> Array:
+    """A sum over axes. As a product it can stay inside a kernel, but a large one is slower so."""
+    if a.size > _ARRAY_LIMIT:
+        return jnp.sum(a, axes)
+    ones = jnp.ones([a.shape[axis] for axis in axes], a.dtype)
+    return jnp.tensordot(ones, a, ([*range(len(axes))], axes))
+
+
 def take(tree: PyTree, index: Any) -> PyTree:
     """One row of every leaf. Unlike indexing, this and `put` never become a gather or a scatter."""
     return jax.tree.map(

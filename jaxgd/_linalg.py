@@ -164,3 +164,9 @@ def qr(vectors: Array, eps: float) -> Factor:
     start = vectors, jnp.eye(n + 1, n, dtype=rows.dtype), jnp.zeros((n, n + 1), rows.dtype)
     _, mixture, r = lax.fori_loop(0, n, orthogonalise, start)
     return Factor(r[:, :n], mixture[:n].T, r[:, n])
+
+
+def scattered(like: Array) -> Array:
+    """Numbers between −1 and 1 with no pattern that a problem is likely to share."""
+    index = jnp.arange(1, len(like) + 1, dtype=jnp.int32)
+    return (index * index * 1640531527).astype(like.dtype) / 2.0**31  # by overflow

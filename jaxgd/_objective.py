@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.core import JaxprEqn, jaxprs_in_params
 
-from . import _asymptotes, _gram, _jaxpr, _linalg, _powers, _products
+from . import _asymptotes, _gram, _jaxpr, _linalg, _powers, _products, _regression
 from ._bounds import Box
 from ._columns import value_and_columns
 from ._linalg import Factor, dot, each_row, norm, reciprocal
@@ -36,6 +36,7 @@ class Traits(NamedTuple):
     """The rules that have a faster form for one of its operations."""
     picks: bool
     """Whether it indexes or multiplies by a matrix, so that its data may leave parameters out."""
+    may_be_regression: bool
     find_linear: Callable[[], Linearity]
 
     @classmethod
@@ -58,6 +59,7 @@ class Traits(NamedTuple):
             confines_nan=takes_roots and nested <= {"jit", "custom_jvp_call"},
             speedups=_speedups(eqns) if jax.default_backend() == "cpu" else (),
             picks=bool(used & {"gather", "dot_general"}),
+            may_be_regression=_regression.may_be_regression(eqns),
             find_linear=functools.cache(lambda: find_linear(fun, layout)),
         )
 
@@ -102,6 +104,10 @@ class Objective:
             grad, value = jax.jacfwd(lambda x: (fun(x),) * 2, has_aux=True)(x)
             return Point(x, value, grad)
         return Point(x, *self.traits.tuned(jax.value_and_grad(fun), _products.faster)(x))
+
+    def guess(self, x: Array) -> _regression.Guess | None:
+        """The curvature along each variable, if the objective's form shows it."""
+        return _regression.guess(self.value, x) if self.traits.may_be_regression else None
 
     def at_solution(self) -> Objective:
         """The form to differentiate once the minimum is found."""

@@ -20,7 +20,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from .._kernel import take
-from .._linalg import TINY, dot, largest, length, reciprocal
+from .._linalg import TINY, dot, largest, length, reciprocal, scattered
 from .._objective import Point
 from .._stopping import grain, terms
 from .._task import Task
@@ -138,12 +138,6 @@ def _softest(task: Task, outcome: Outcome, root: Array) -> Array:
     """A mask of the longest column of Z, if that is soft."""
     longest = jnp.argmax(dot(jnp.ones_like(root[0]), jnp.abs(root)))
     return (jnp.arange(len(root)) == longest) & is_soft(task, outcome, take(root.T, longest), 1.0)
-
-
-def scattered(like: Array) -> Array:
-    """Numbers between −1 and 1 with no pattern that a problem is likely to share."""
-    index = jnp.arange(1, len(like) + 1, dtype=jnp.int32)
-    return (index * index * 1640531527).astype(like.dtype) / 2.0**31  # by overflow
 
 
 def _unit(vector: Array) -> Array:

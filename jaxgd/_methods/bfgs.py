@@ -8,6 +8,7 @@ from jax import Array, lax
 from .._linalg import TINY, dot, every, reciprocal
 from .._objective import Point
 from .._pytree import record, select
+from .._regression import Guess
 from .._stopping import Scales, grain, nearness
 from .._task import Task
 from . import line_search
@@ -61,6 +62,7 @@ class State(NamedTuple):
     """The recent magnitude of each variable."""
     pinned: Array | None
     """For a variable on a bound, the length that its row of Z had; otherwise 0."""
+    guess: Guess | None
 
 
 @record
@@ -87,9 +89,9 @@ class BFGS(LineSearchMethod):
         return 4 * n * n
 
     def init(self, task: Task) -> State:
-        x = task.start
+        x, guess = task.start, task.objective.guess(task.start)
         return State(
-            root=jnp.eye(len(x), dtype=x.dtype) * uneven_scales(x),
+            root=jnp.eye(len(x), dtype=x.dtype) * uneven_scales(x) * (guess.widths if guess else 1),
             search=Search.empty(x),
             way=jnp.zeros_like(x),
             scaled=jnp.bool_(False),
@@ -98,6 +100,7 @@ class BFGS(LineSearchMethod):
             was_close=jnp.bool_(False),
             size=jnp.abs(x),
             pinned=task.box and jnp.zeros_like(x),
+            guess=guess,
         )
 
     def accepts(self, task: Task, state: State, step: Step, scales: Scales) -> Array:
@@ -171,7 +174,7 @@ class BFGS(LineSearchMethod):
         search, way = lax.switch(branch, (onward, back, examine, again))
         near = near._replace(close=near.close | state.was_close).provided(audit.column == n)
         scaled, lag = state.scaled | learned, lag and lag.mended(is_early & ~audit.is_probing(n))
-        state = State(root, search, way, scaled, lag, audit, near.close, size, pinned)
+        state = State(root, search, way, scaled, lag, audit, near.close, size, pinned, state.guess)
         return state, Proposal(search.point(task, now.x), near, stuck)
 
 
@@ -217,7 +220,7 @@ def _update(
 
     scale = lax.cond(
         outcome.first,
-        lambda: jnp.sqrt(line_search.first_rate(task, now)),
+        lambda: jnp.sqrt(line_search.first_rate(task, now, state.guess)),
         lambda: jnp.where(learned & convex, scale, 1),
     )
     # Rounding drops the variables in large units from the real step, which would make Z singular.

@@ -7,12 +7,13 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._linalg import dot, length, reciprocal
+from .._linalg import dot, length, reciprocal, scattered
 from .._pytree import record, select, static
+from .._regression import Guess
 from .._stopping import Nearness, Scales, confirmed, nearness, visible
 from .._task import Task
 from . import line_search
-from .audit import MOST_LOOKS, is_soft, look, scattered, stir
+from .audit import MOST_LOOKS, is_soft, look, stir
 from .base import Outcome, Proposal, Step
 from .line_search import LineSearchMethod, Search
 from .pairs import Pair, Pairs
@@ -61,6 +62,7 @@ class State(NamedTuple):
     was_settled: Array
     flattest: Flattest
     check: Check
+    guess: Guess | None
 
 
 @record
@@ -92,13 +94,15 @@ class LBFGS(LineSearchMethod):
 
     def init(self, task: Task) -> State:
         x = task.start
+        guess = task.objective.guess(x) if self.memory else None
         one, count = jnp.ones((), x.dtype), jnp.int32(0)
         # Variables that start equal take uneven steps, or a symmetry may hold them on a saddle.
         diagonal = 1 + jnp.where((x == jnp.roll(x, 1)) & (x != 0), scattered(x) / 100, 0)
+        diagonal *= guess.widths**2 if guess else 1
         pairs = Pairs.empty(x, self.memory) if self.memory else None
         model = Model(pairs, pairs and Units.of(diagonal), count, one, one, jnp.zeros_like(x))
-        flattest = Flattest(one * jnp.inf, count)
-        return State(model, Search.empty(x), one, jnp.bool_(False), flattest, Check(count, count))
+        flattest, check = Flattest(one * jnp.inf, count), Check(count, count)
+        return State(model, Search.empty(x), one, jnp.bool_(False), flattest, check, guess)
 
     def accepts(self, task: Task, state: State, step: Step, scales: Scales) -> Array:
         is_lower = step.rise < -visible(step.before.value, scales, task.eps)
@@ -157,7 +161,7 @@ class LBFGS(LineSearchMethod):
                 settled, lambda: _next_check(task, model, outcome, check), lambda: (search, check)
             )
             settled, stuck = settled & (check.kind == _NONE), stuck & (check.kind == _NONE)
-        state = State(model, search, softest, was_settled, flattest, check)
+        state = State(model, search, softest, was_settled, flattest, check, state.guess)
         return state, Proposal(search.point(task, now.x), Nearness(settled, settled), stuck)
 
 
@@ -199,7 +203,9 @@ def _learn(
     """The model after this trial, its step from the current point, and whether it gained a pair."""
     now, step, (pairs, units, stored, gamma, unit, peak) = outcome.now, outcome.step, state.model
     grad, peak = task.free(now, now.grad), jnp.maximum(peak, jnp.abs(now.grad))
-    rate = lax.cond(fresh, lambda: line_search.first_rate(task, now), lambda: gamma * unit)
+    rate = lax.cond(
+        fresh, lambda: line_search.first_rate(task, now, state.guess), lambda: gamma * unit
+    )
     gamma, unit = select(restart, (rate * length(grad), reciprocal(length(grad))), (gamma, unit))
     grad, change = grad * unit, task.free(now, now.grad - step.before.grad) * unit
     pair = Pair(step.delta, change, dot(step.delta, change))

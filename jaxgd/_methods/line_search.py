@@ -11,6 +11,7 @@ from jax import Array
 
 from .._linalg import dot, every, length
 from .._objective import Point
+from .._regression import Guess
 from .._stopping import Scales, noise_over, terms
 from .._task import Task
 from .base import Method, Outcome, Step
@@ -50,23 +51,25 @@ class LineSearchMethod(Method):
         )
 
 
-def first_rate(task: Task, point: Point) -> Array:
-    """The multiple of the gradient to step by when nothing is known of the curvature.
+def first_rate(task: Task, point: Point, guess: Guess | None = None) -> Array:
+    """The multiple of the gradient to step by when no step has shown the curvature.
 
-    It aims at a value of 0, no further than the bounds suggest, or else the size of x.
+    It aims at a value of 0, no further than the bounds suggest, or else the size of x. With
+    a `guess` it is in those widths, and no longer than the guess suggests.
     """
-    grad, size = task.free(point, point.grad), length(point.x)
+    widths = guess.widths if guess else 1
+    grad, size = task.free(point, point.grad) * widths, length(point.x / widths)
     size, steepness = 0.3 * jnp.where(size > 0, size, len(grad)), length(grad)
     longest = size
     if task.box:
         walls = jnp.where(grad > 0, task.box.lower, task.box.upper)
-        room = length(jnp.where(grad != 0, walls - point.x, 0))
+        room = length(jnp.where(grad != 0, (walls - point.x) / widths, 0))
         longest = jnp.where(room < 100 * size, jnp.maximum(3 * room, size), size)
     steepness = jnp.where(steepness > 0, steepness, 1)
     to_zero = 2 * jnp.abs(point.value) / dot(grad, grad / steepness)
-    return (
-        jnp.where(to_zero > 0, jnp.clip(to_zero, task.eps**0.5 * size, longest), size) / steepness
-    )
+    shortest = task.eps**0.5 * size
+    rate = jnp.where(to_zero > 0, jnp.clip(to_zero, shortest, longest), size) / steepness
+    return jnp.clip(guess.rate, shortest / steepness, rate) if guess else rate
 
 
 def begin(direction: Array, last: Search, outcome: Outcome, concave: Array) -> Search:

@@ -12,6 +12,7 @@ from jax import Array, lax
 from .._linalg import dot, every, length, reciprocal
 from .._objective import Point
 from .._pytree import record
+from .._regression import Guess
 from .._stopping import Nearness, Scales, noise, noise_over, visible
 from .._task import Task
 from . import line_search, stiffness
@@ -34,6 +35,7 @@ class State(NamedTuple):
     stiffness: Array
     checking: Array
     """Whether the trial is from `_check`. If it gains nothing, the run has converged."""
+    guess: Guess | None
 
     @property
     def rates(self) -> Array:
@@ -51,9 +53,10 @@ class Proximal(Method):
         one, count = jnp.ones((), x.dtype), jnp.int32(0)
         # Only a penalty takes a step size for each variable.
         has_units = prox and not prox.is_projection and task.settings.layout.is_real
-        metric = jnp.ones_like(x) if has_units else one
+        guess = task.objective.guess(x) if has_units else None
+        metric = guess.widths**2 if guess else jnp.ones_like(x) if has_units else one
         secant, unknown, no = Secant.empty(x), jnp.zeros_like(x), jnp.bool_(False)
-        return State(one, metric, count, count, x, count, secant, unknown, no)
+        return State(one, metric, count, count, x, count, secant, unknown, no, guess)
 
     def accepts(self, task: Task, state: State, step: Step, scales: Scales) -> Array:
         is_stable = state.rate * step.curvature <= 1.5 * dot(step.delta, step.delta / state.metric)
@@ -128,7 +131,7 @@ def _rate(task: Task, state: State, outcome: Outcome) -> Array:
     has_left_a_wall = outcome.accepted & stiffness.meets_a_wall(task, step)
     rate = jnp.maximum(rate, jnp.where(has_left_a_wall, _least_rate(task, outcome.now), 0))
     rate = jnp.where(state.checking, state.rate, rate)
-    return jnp.where(outcome.first, line_search.first_rate(task, outcome.now), rate)
+    return jnp.where(outcome.first, line_search.first_rate(task, outcome.now, state.guess), rate)
 
 
 def _least_rate(task: Task, point: Point) -> Array:
