@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -148,6 +149,14 @@ def downstream(jaxpr: Jaxpr, sources: Sequence[bool]) -> Iterator[JaxprEqn]:
             for inner in jaxprs_in_params(eqn.params):
                 is_call = eqn.primitive.name == "jit"
                 yield from downstream(inner, marks if is_call else [True] * len(inner.invars))
+
+
+def overrides_gradient(eqn: JaxprEqn) -> bool:
+    """The rules that come with JAX, as that of `softplus`, are known to be right."""
+    if eqn.primitive.name not in CUSTOM_RULES:
+        return eqn.primitive.name == "stop_gradient"
+    source = eqn.params["call_jaxpr"].jaxpr.debug_info.func_filename or ""
+    return not Path(source).is_relative_to(jax.__path__[0])
 
 
 def is_inexact(value: Any) -> bool:

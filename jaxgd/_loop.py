@@ -133,7 +133,8 @@ def _judge(task: Task, outcome: Outcome, proposal: Proposal, slope: Array, nit: 
         converged = (slope <= tol) & ((tol > 0) | out_of_steps) & proposal.may_be_minimum
     levels_off = tol is None and _levels_off(task, outcome)
     most = jnp.finfo(now.x.dtype).max
-    far = most**0.45 * jnp.maximum(length(task.start), 1)
+    # A little further x² overflows, and that wall could pass for a minimum.
+    far = jnp.maximum(most**0.45, length(task.start) / task.eps**1.5)
     # Steps only creep towards a value of -inf, so one near it is enough.
     bottom = jnp.minimum(-most / 100, -100 * jnp.abs(scales.first_value))
     ran_away = (scales.reach > far) | (now.value < bottom)

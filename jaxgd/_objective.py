@@ -28,6 +28,8 @@ class Traits(NamedTuple):
     """The rounding error of the coarsest arithmetic between the parameters and the output."""
     forward_only: bool
     reverse_only: bool
+    overrides_gradient: bool
+    """Whether the gradient may differ from the slope of the value."""
     takes_roots: bool
     """Or powers or logarithms, whose slope at 0 can be infinite."""
     confines_nan: bool
@@ -55,6 +57,7 @@ class Traits(NamedTuple):
             eps=max(float(jnp.finfo(dtype).eps) for dtype in {*dtypes, *layout.dtypes}),
             forward_only="while" in used and not used & {*_jaxpr.CUSTOM_RULES, "jaxgd_solve"},
             reverse_only="custom_vjp_call" in used,
+            overrides_gradient=any(map(_jaxpr.overrides_gradient, eqns)),
             takes_roots=takes_roots,
             confines_nan=takes_roots and nested <= {"jit", "custom_jvp_call"},
             speedups=_speedups(eqns) if jax.default_backend() == "cpu" else (),

@@ -66,6 +66,11 @@ def grain(value: Array, scales: Scales, eps: float) -> Array:
     return jnp.maximum(noise(value, eps), eps * terms(value, scales))
 
 
+def coarsest(value: Array, scales: Scales, eps: float) -> Array:
+    """The most that rounding is allowed to explain, where the objective's terms cancel."""
+    return eps**0.45 * terms(value, scales)
+
+
 def noise_over(step: Array, value: Array, scales: Scales, eps: float) -> Array:
     """As `noise`, but over a tiny step it allows that the value is a difference of larger terms."""
     is_tiny = length(step) <= eps**0.4 * scales.reach

@@ -27,7 +27,7 @@ def test_it_keeps_pace_with_conjugate_gradients_on_a_parabola(memory, bounds):
         bounds=bounds,
     )
     assert_allclose(r.x, best, atol=1e-7)
-    assert r.nfev < 2 * len(steps)
+    assert r.nfev < 1.6 * len(steps)
 
 
 def test_correlated_features_in_equal_units_take_no_more_evaluations_than_scipy():
@@ -78,7 +78,7 @@ def test_it_follows_the_slopes_where_terms_that_cancel_blur_the_value(dtype, tol
 @pytest.mark.parametrize("memory", [10, 40])
 def test_one_correlated_feature_in_small_units_is_fitted_from_a_warm_start(memory):
     def squares(w, features, y):
-        return jnp.sum((features @ w - y) ** 2)
+        return jnp.sum((jnp.sum(features * w, axis=1) - y) ** 2)  # a product would show the units
 
     rng, index = np.random.default_rng(0), np.arange(120)
     mixing = np.linalg.cholesky(0.9 ** np.abs(index - index[:, None])).T
@@ -109,3 +109,22 @@ def test_a_logistic_loss_on_separable_data_is_never_a_success(dtype):
     r = solve(np.random.default_rng(0).normal(size=(20, 190, 120)).astype(dtype))
     assert r.fun.max() < 1e-20
     assert not r.success.any()
+
+
+@pytest.mark.parametrize(("dtype", "weight"), [("float64", 1), ("float32", 10)])
+@pytest.mark.parametrize("culprit", ["stop_gradient", "custom_jvp"])
+def test_a_penalty_that_the_gradient_leaves_out_is_no_success(culprit, dtype, weight):
+    hide = jax.lax.stop_gradient
+    if culprit == "custom_jvp":
+        hide = jax.custom_jvp(lambda a: a)
+        hide.defjvps(lambda tangent, *_: 0 * tangent)
+
+    def solve(features, y):
+        return jaxgd.minimize(
+            lambda w: jnp.sum((features @ w - y) ** 2) + weight * hide(w @ w), np.zeros(120, dtype)
+        )
+
+    rng = np.random.default_rng(0)
+    features = rng.normal(size=(8, 300, 120)).astype(dtype)
+    y = rng.normal(features @ rng.normal(size=120)).astype(dtype)
+    assert np.all(jaxgd.batch(solve)(features, y).status == jaxgd.Status.STALLED)

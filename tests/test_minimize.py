@@ -85,6 +85,17 @@ def test_no_minimum_is_not_success(fun, method):
         assert not jaxgd.minimize(fun, 1.0, method=method).success
 
 
+@pytest.mark.parametrize("method", ["bfgs", "lbfgs"])
+def test_the_overflow_of_a_square_is_not_a_minimum(method):
+    def solve(start):
+        return jaxgd.minimize(
+            lambda x: jnp.sum((x[1:] - 1) ** 2) - jnp.log1p(x[0] ** 2), start, method=method
+        )
+
+    starts = np.random.default_rng(0).normal(size=(12, 120)).astype("float32")
+    assert np.all(jaxgd.batch(solve)(starts).status == jaxgd.Status.DIVERGED)
+
+
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize("method", [None, "lbfgs", "newton"])
 def test_levelling_off_is_not_a_minimum(method, dtype):

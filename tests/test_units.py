@@ -10,6 +10,11 @@ from numpy.testing import assert_allclose
 import jaxgd
 
 
+def times(matrix, vector):
+    """A product that does not show the units, so that the method has to learn them."""
+    return jnp.sum(matrix * vector, axis=1)
+
+
 @pytest.mark.parametrize(("dtype", "decades"), [("float64", 8), ("float32", 4)])
 @pytest.mark.parametrize("n", [10, 210])
 def test_newton_takes_few_steps_in_any_units(n, dtype, decades):
@@ -78,7 +83,7 @@ def test_coupled_variables_in_very_different_units(dtype, decades):
 @pytest.mark.parametrize("n", [30, 150])
 def test_features_in_their_own_units_cost_few_more_evaluations(n):
     def logistic(w, margins):
-        return jnp.mean(jax.nn.softplus(-margins @ w))
+        return jnp.mean(jax.nn.softplus(-times(margins, w)))
 
     rng = np.random.default_rng(0)
     features, units = rng.normal(size=(1000, n)), 10 ** rng.uniform(-2, 2, n)
@@ -101,7 +106,7 @@ def test_all_variables_but_one_in_far_larger_units(n, dtype, ratio, constant, ce
     mixing = (np.eye(n) + 0.3 * rng.normal(size=(n, n)) / n**0.5).astype(dtype)
     units = (rng.uniform(1, 2, n) * np.where(np.arange(n), ratio, 1)).astype(dtype)
     r = jaxgd.minimize(
-        lambda x: constant + jnp.sum((mixing @ (x / units - centre)) ** 2),
+        lambda x: constant + jnp.sum(times(mixing, x / units - centre) ** 2),
         units * (centre + distance),
     )
     assert r.success
@@ -115,7 +120,7 @@ def test_many_variables_in_very_different_units(bounds, dtype, slack):
     units, rotation = 10 ** rng.uniform(-4, 4, 150), np.linalg.qr(rng.normal(size=(150, 150)))[0]
     weights = np.geomspace(1, 100, 150)
     r = jaxgd.minimize(
-        lambda x: 1 + weights @ (rotation @ (x * units - 1)) ** 2,
+        lambda x: 1 + weights @ times(rotation, x * units - 1) ** 2,
         np.zeros(150, dtype),
         bounds=bounds,
     )

@@ -22,7 +22,7 @@ from jax import Array, lax
 from .._kernel import take
 from .._linalg import TINY, dot, largest, length, reciprocal, scattered
 from .._objective import Point
-from .._stopping import grain, terms
+from .._stopping import coarsest, grain, terms
 from .._task import Task
 from .base import Outcome, Step
 from .line_search import Search, landing
@@ -263,6 +263,18 @@ def met_a_cliff(task: Task, search: Search, outcome: Outcome) -> Array:
     step, size = outcome.step, outcome.scales.span(outcome.now.value)
     is_smooth = step.rise <= 100 * jnp.abs(step.end_slope) + task.eps**0.35 * size
     return (search.rejections == 0) & ~(step.finite & is_smooth)
+
+
+def retrace(task: Task, outcome: Outcome, count: Array) -> tuple[Search, Array]:
+    """A step along the way that the run came, in case the gradient is wrong, and whether to try it.
+
+    The first goes back. The second goes on, if the first rose by more than its slopes explain.
+    """
+    now, step = outcome.now, outcome.step
+    way = jnp.where(count > 0, 1, -1) * (now.x - task.start)
+    is_unexplained = step.rise - step.end_slope > coarsest(now.value, outcome.scales, task.eps)
+    is_worth_it = jnp.where(count > 0, (count == 1) & is_unexplained, length(way) > 0)
+    return Search(way, jnp.asarray(task.eps**0.25, way.dtype), jnp.int32(0)), is_worth_it
 
 
 def stir(task: Task, outcome: Outcome, count: Array) -> tuple[Search, Array]:

@@ -10,10 +10,10 @@ from jax import Array, lax
 from .._linalg import dot, length, reciprocal, scattered
 from .._pytree import record, select, static
 from .._regression import Guess
-from .._stopping import Nearness, Scales, confirmed, nearness, visible
+from .._stopping import Nearness, Scales, coarsest, confirmed, nearness, visible
 from .._task import Task
 from . import line_search
-from .audit import MOST_LOOKS, is_soft, look, stir
+from .audit import MOST_LOOKS, is_soft, look, retrace, stir
 from .base import Outcome, Proposal, Step
 from .line_search import LineSearchMethod, Search
 from .pairs import Pair, Pairs
@@ -51,7 +51,7 @@ class Check(NamedTuple):
 
 
 # The kinds, in the order in which they are tried.
-_NONE, _CATCH_UP, _STIR, _LOOK = range(4)
+_NONE, _CATCH_UP, _RETRACE, _STIR, _LOOK = range(5)
 
 
 class State(NamedTuple):
@@ -105,9 +105,11 @@ class LBFGS(LineSearchMethod):
         return State(model, Search.empty(x), one, jnp.bool_(False), flattest, check, guess)
 
     def accepts(self, task: Task, state: State, step: Step, scales: Scales) -> Array:
-        is_lower = step.rise < -visible(step.before.value, scales, task.eps)
+        value, kind = step.before.value, state.check.kind
+        least = visible(value, scales, task.eps)
+        least += jnp.where(kind == _RETRACE, coarsest(value, scales, task.eps), 0)
         usual = super().accepts(task, state, step, scales)
-        return jnp.where(state.check.kind == _LOOK, is_lower, usual)
+        return jnp.where((kind == _LOOK) | (kind == _RETRACE), step.rise < -least, usual)
 
     def propose(self, task: Task, state: State, outcome: Outcome) -> tuple[State, Proposal]:
         now, scales = outcome.now, outcome.scales
@@ -175,8 +177,10 @@ def _next_check(task: Task, model: Model, outcome: Outcome, last: Check) -> tupl
         _STIR: stir(task, outcome, count(_STIR)),
         _CATCH_UP: (catching_up, lags & (last.kind == _NONE)),
     }
+    if task.objective.traits.overrides_gradient:
+        trials[_RETRACE] = retrace(task, outcome, count(_RETRACE))
     chosen = trials[_STIR][0], Check(jnp.int32(_NONE), last.failures)
-    for kind, (search, is_worth_it) in trials.items():  # a later one goes first
+    for kind, (search, is_worth_it) in sorted(trials.items(), reverse=True):
         check = Check(jnp.int32(kind), count(kind))
         chosen = select(is_worth_it & (last.kind <= kind), (search, check), chosen)
     return chosen
@@ -209,8 +213,7 @@ def _learn(
     gamma, unit = select(restart, (rate * length(grad), reciprocal(length(grad))), (gamma, unit))
     grad, change = grad * unit, task.free(now, now.grad - step.before.grad) * unit
     pair = Pair(step.delta, change, dot(step.delta, change))
-    yy = dot(change, units.diagonal * change if units else change)
-    learned = outcome.accepted & ~restart & (pair.curvature > 0) & (yy > 0)
+    learned = outcome.accepted & ~restart & (pair.curvature > 0)
     stored = jnp.where(restart, 0, stored)
 
     # From a start at the minimum no step is accepted, so the first trial must give the scale.
@@ -219,7 +222,8 @@ def _learn(
     was_too_long = is_first_trial & ~outcome.accepted & (excess > 1) & (excess < jnp.inf)
     gamma = jnp.where(was_too_long, gamma / excess, gamma)
     if pairs is None or units is None:
-        gamma = jnp.where(learned, pair.curvature / yy, gamma)
+        yy = dot(change, change)
+        gamma = jnp.where(learned & (yy > 0), pair.curvature / yy, gamma)
         return Model(None, None, stored + learned, gamma, unit, peak), -gamma * grad, learned
 
     pairs, pair = pairs.plus(pair, stored, grad, learned, is_masked=bool(task.box))

@@ -12,7 +12,7 @@ from jax import Array
 from .._linalg import dot, every, length
 from .._objective import Point
 from .._regression import Guess
-from .._stopping import Scales, noise_over, terms
+from .._stopping import Scales, coarsest, noise_over
 from .._task import Task
 from .base import Method, Outcome, Step
 
@@ -41,9 +41,8 @@ class LineSearchMethod(Method):
         is_hidden = (jnp.abs(step.rise) <= hidden) & (is_short | (-step.slope <= 100 * hidden))
         # Terms that cancel are rounded more coarsely, and give a rise that no convex function has.
         # So does a wrong gradient, but that rise is small only once the step has been cut short.
-        share_taken = jnp.minimum(state.search.alpha, 1)
-        coarsest = task.eps**0.45 * terms(step.before.value, scales) * share_taken
-        is_rough = (step.rise > step.end_slope) & (step.rise - step.slope < coarsest)
+        allowed = coarsest(step.before.value, scales, task.eps) * jnp.minimum(state.search.alpha, 1)
+        is_rough = (step.rise > step.end_slope) & (step.rise - step.slope < allowed)
         return jnp.where(
             is_hidden | (is_rough & is_short),
             (step.slope < 0) & (step.end_slope <= -0.8 * step.slope),
