@@ -13,7 +13,7 @@ from ._moves import MOVES, PICKS
 from ._params import Layout
 from ._trace import Traced
 
-_LINEAR = {*MOVES, "add", "add_any", "convert_element_type", "gather", "neg", "reduce_sum", "sub"}
+LINEAR = {*MOVES, "add", "add_any", "convert_element_type", "gather", "neg", "reduce_sum", "sub"}
 
 
 class Linearity(NamedTuple):
@@ -49,7 +49,7 @@ def find_linear(fun: Traced, layout: Layout) -> Linearity:
             products.append((union(operands[0]), union(operands[1])))
         elif name in ("div", "select_n"):
             products.append((every, union(operands[name == "div"])))
-        elif name not in _LINEAR:
+        elif name not in LINEAR:
             products.append((every, every))
         return [_bits(every)] * len(eqn.outvars)
 

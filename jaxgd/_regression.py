@@ -5,6 +5,7 @@ penalty, with h the mean curvature along an entry of z. That costs about one eva
 and a quasi-Newton method dozens to learn.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -16,12 +17,13 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from . import _jaxpr, _kernel
 from ._linalg import scattered
+from ._linearity import LINEAR
 from ._moves import MOVES
 
 # With fewer entries an evaluation takes no longer than the rest of a tick.
 _LARGE = 2**13
 # These have second derivatives, which are quick to compile.
-_PLAIN = {*_jaxpr.ARITHMETIC, *_jaxpr.FUNCTIONS, *MOVES, "custom_jvp_call", "dot_general", "jit"}
+_PLAIN = {*_jaxpr.ARITHMETIC, *_jaxpr.FUNCTIONS, *MOVES, "dot_general", "jit"}
 _PLAIN |= {"cumlogsumexp", "cumsum", "gather", "reduce_max", "reduce_sum", "scatter-add"}
 
 
@@ -33,10 +35,30 @@ class Guess(NamedTuple):
     rate: Array
     """Infinite if it is unclear."""
 
+    def unless_collinear(self, hessian_times: Callable[[Array], Array]) -> Guess:
+        """With no widths if the features are much correlated.
+
+        Then a ridge may be all the curvature in most directions. L-BFGS deals with those in a step
+        or two while they are alike, and in thousands once they have been scaled apart.
+        """
+
+        def is_collinear() -> Array:
+            scales, probe = self.widths * jnp.sqrt(self.rate), _signs(self.widths)
+            # This is about the sum of one feature's squared correlations with the others.
+            return ~(jnp.mean(jnp.square(scales * hessian_times(scales * probe) - probe)) < 0.5)
+
+        is_dropped = lax.cond(jnp.any(self.widths != 1), is_collinear, lambda: False)
+        return Guess(jnp.where(is_dropped, 1, self.widths), self.rate)
+
 
 def may_be_regression(eqns: list[JaxprEqn]) -> bool:
     """From the equations that depend on the variables."""
-    return any(map(_is_large_product, eqns)) and all(e.primitive.name in _PLAIN for e in eqns)
+    return any(map(_is_large_product, eqns)) and all(map(_is_plain, eqns))
+
+
+def _is_plain(eqn: JaxprEqn) -> bool:
+    name = eqn.primitive.name
+    return not _jaxpr.overrides_gradient(eqn) if name == "custom_jvp_call" else name in _PLAIN
 
 
 def _is_large_product(eqn: JaxprEqn) -> bool:
@@ -50,9 +72,26 @@ def guess(value: Callable[[Array], Array], x: Array) -> Guess | None:
     products = _feature_products(program)
     if not products:
         return None
+    times = _uncoupled_hessian(functools.partial(_apart, program, products), x)
+    # Any two probes agree on a variable that nothing else couples to the others.
+    one, other = (jnp.abs(times(v) / v) for v in (_signs(x), 1 + scattered(x) / 2))
+    curvature = jnp.maximum(one, other)
+    is_clear = jnp.mean(jnp.minimum(one, other) >= 0.8 * curvature) > 0.7
+    log_widths = -jnp.log(curvature) / 2
+    is_known = jnp.isfinite(log_widths)
+    middle = jnp.mean(log_widths, where=is_known)
+    limit = -0.4 * math.log(jnp.finfo(x.dtype).eps)  # one wild entry must not freeze its variable
+    log_widths = jnp.where(is_known, jnp.clip(log_widths - middle, -limit, limit), 0)
+    # Small differences would only scatter the eigenvalues that lie together.
+    widths = jnp.where(is_clear & (jnp.ptp(log_widths) > math.log(1.7)), jnp.exp(log_widths), 1)
+    return Guess(widths, jnp.where(is_clear & is_known.any(), jnp.exp(2 * middle), jnp.inf))
 
-    def apart(x: Array, shift: Array) -> tuple[Array, Array]:
-        return _apart(program, products, x, shift)
+
+def _uncoupled_hessian(
+    apart: Callable[[Array, Array], tuple[Array, Array]], x: Array
+) -> Callable[[Array], Array]:
+    """Products with the Hessian, in which XᵀhX has only its diagonal."""
+    zero = jnp.zeros((), x.dtype)
 
     def slope_along_z(shift: Array) -> Array:
         return jax.jvp(lambda shift: apart(x, shift)[0], (shift,), (zero + 1,))[1]
@@ -61,31 +100,38 @@ def guess(value: Callable[[Array], Array], x: Array) -> Guess | None:
         rest, squares = apart(x, zero)
         return rest + jnp.abs(total_curvature) * squares / 2
 
-    zero = jnp.zeros((), x.dtype)
     total_curvature = jax.jvp(slope_along_z, (zero,), (zero + 1,))[1]
-    times = jax.linearize(jax.grad(uncoupled), x)[1]
-    # Any two probes agree on a variable that nothing else couples to the others.
-    one, other = (jnp.abs(times(v) / v) for v in (jnp.sign(scattered(x)), 1 + scattered(x) / 2))
-    curvature = jnp.maximum(one, other)
-    is_clear = jnp.mean(jnp.minimum(one, other) >= 0.8 * curvature) > 0.7
-    log_widths = -jnp.log(curvature) / 2
-    is_known = jnp.isfinite(log_widths)
-    middle = jnp.mean(log_widths, where=is_known)
-    log_widths = jnp.where(is_known, jnp.clip(log_widths - middle, -20, 20), 0)
-    # Small differences would only scatter the eigenvalues that lie together.
-    widths = jnp.where(is_clear & (jnp.ptp(log_widths) > math.log(1.7)), jnp.exp(log_widths), 1)
-    return Guess(widths, jnp.where(is_clear & is_known.any(), jnp.exp(2 * middle), jnp.inf))
+    return jax.linearize(jax.grad(uncoupled), x)[1]
 
 
 def _feature_products(program: ClosedJaxpr) -> dict[int, int]:
-    """By the id of each large product, which operand is the data. Empty for a network of layers."""
-    eqns = list(_jaxpr.downstream(program.jaxpr, [True]))
-    varying = {id(v) for v in (*program.jaxpr.invars, *(v for e in eqns for v in e.outvars))}
-    fixed = {
-        id(eqn): [side for side, v in enumerate(eqn.invars) if id(v) not in varying]
-        for eqn in filter(_is_large_product, eqns)
-    }
-    return {key: sides[0] for key, sides in fixed.items()} if all(fixed.values()) else {}
+    """By the id of each product z, which operand is X. Empty unless the objective is a regression.
+
+    That is a loss of z plus linear terms, and a penalty, with more rows than coefficients. In other
+    forms, such as a·tanh(z) or X·exp(w), the curvature at the start says little of that on the way.
+    """
+    products, holds = {}, {id(program.jaxpr.invars[0]): frozenset[str]()}
+    for eqn in _jaxpr.downstream(program.jaxpr, [True]):
+        parts = {side: holds[id(v)] for side, v in enumerate(eqn.invars) if id(v) in holds}
+        result = frozenset[str]().union(*parts.values())
+        if _is_large_product(eqn):
+            side = min(parts)
+            is_tall = _jaxpr.size(eqn.outvars[0]) > _jaxpr.size(eqn.invars[side])
+            if len(parts) > 1 or result or not is_tall:
+                return {}
+            products[id(eqn)], result = 1 - side, frozenset({"z"})
+        elif not _is_linear(eqn, list(parts)):
+            if "z" in result and set(parts.values()) != {frozenset({"z"})}:
+                return {}
+            result = result or frozenset({"curve"})
+        holds |= {id(v): result for v in eqn.outvars}
+    return products
+
+
+def _is_linear(eqn: JaxprEqn, varying: list[int]) -> bool:
+    name = eqn.primitive.name
+    is_scaling = name in ("mul", "dot_general") and len(varying) == 1
+    return name in LINEAR or is_scaling or (name == "div" and varying == [0])
 
 
 def _apart(
@@ -106,7 +152,11 @@ def _apart(
         squares.append(_jaxpr.bind(eqn, factors)[0].sum())
         sizes.append(z.size)
         # Of both signs, since a softmax ignores a shift that its entries share.
-        return [z + shift.astype(z.dtype) * jnp.sign(scattered(z.ravel())).reshape(z.shape)]
+        return [z + shift.astype(z.dtype) * _signs(z)]
 
     (value,) = _jaxpr.interpret(program, [x], apply)
     return value, jnp.stack(squares).sum() / sum(sizes)
+
+
+def _signs(like: Array) -> Array:
+    return jnp.sign(scattered(like.ravel())).reshape(like.shape)

@@ -110,13 +110,35 @@ def test_each_problem_in_a_batch_has_its_own_units_and_may_have_an_empty_column(
     assert r.nfev.max() < 30
 
 
+@pytest.mark.parametrize("shape", [(50, 300), (1000, 200)])
+def test_a_ridge_on_features_of_low_rank_stays_quick(shape):
+    rng = np.random.default_rng(0)
+    features = rng.normal(size=(shape[0], 20)) @ rng.normal(size=(20, shape[1]))
+    features, y = features * 10 ** rng.uniform(-1, 1, shape[1]), rng.normal(size=shape[0])
+    r = jaxgd.minimize(lambda w: jnp.sum((features @ w - y) ** 2) + w @ w, np.zeros(shape[1]))
+    best = np.linalg.solve(features.T @ features + np.eye(shape[1]), y @ features)
+    assert_allclose(r.x, best, atol=1e-9)
+    assert r.nfev < 50
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        lambda w, a: a @ jax.nn.sigmoid(10 * w),
+        lambda w, a: 1e-6 * w[0] * jnp.tanh(a @ w),
+        lambda w, a: a @ w + w[0] * jnp.sin(w[1] * a[:, 0]),
+        lambda w, a: jnp.tanh(a @ jnp.outer(w, w)) @ w,
+    ],
+)
+def test_no_guess_is_made_where_the_start_s_curvature_may_mislead(model):
+    features, y, _ = sample(20)
+    assert not _regression.guess(lambda w: jnp.sum((model(w, features) - y) ** 2), jnp.ones(20))
+
+
 def test_a_loss_with_no_second_derivative_needs_none():
     features, y, _ = sample(20)
 
-    @jax.custom_jvp
-    def square(r):
-        return jax.pure_callback(np.square, r, r)
-
+    square = jax.custom_jvp(lambda r: r * r)
     square.defjvp(lambda r, dr: (square(*r), dr[0] * jax.pure_callback(np.add, *r, *r, *r)))
     r = jaxgd.minimize(lambda w: square(features @ w - y).sum(), np.zeros(20), dtype="float32")
     assert_allclose(r.x, np.linalg.lstsq(features, y)[0], atol=1e-3)

@@ -95,6 +95,7 @@ class LBFGS(LineSearchMethod):
     def init(self, task: Task) -> State:
         x = task.start
         guess = task.objective.guess(x) if self.memory else None
+        guess = guess and guess.unless_collinear(lambda v: task.objective.hessian_times(x)(v))
         one, count = jnp.ones((), x.dtype), jnp.int32(0)
         # Variables that start equal take uneven steps, or a symmetry may hold them on a saddle.
         diagonal = 1 + jnp.where((x == jnp.roll(x, 1)) & (x != 0), scattered(x) / 100, 0)
