@@ -46,12 +46,26 @@ class _Plan:
         rows = [*jaxpr.invars[constants:], *jaxpr.outvars]
         row_bytes = max(sum(map(_jaxpr.bytes_of, rows)), 256)
         if on_cpu:
-            self.capacity = max(_CHUNK_BYTES // row_bytes, 1)
+            # Enough rows side by side read a large shared matrix once for all of them.
+            shared = sum(map(_jaxpr.bytes_of, jaxpr.invars[:constants]))
+            self.capacity = max(_CHUNK_BYTES // row_bytes, min(shared // row_bytes, 64), 1)
         else:
             varies = [i >= constants for i in range(len(jaxpr.invars))]
             held = [row_bytes, *map(largest_array, _jaxpr.downstream(jaxpr, varies))]
             self.capacity = max(_TILE_BYTES // max(held), 1)
-        self.rows_per_second = 0.0
+        self.rows_per_second, self.quickest = 0.0, 0.0
+
+    def record(self, rows: int, seconds: float) -> None:
+        self.rows_per_second = rows / seconds
+        self.quickest = min(self.quickest or seconds, seconds)
+
+    def next_size(self, left: int, total: int, workers: int) -> int:
+        """Rows that run side by side take as long as one, so the quickest chunk may be overhead."""
+        least = self.rows_per_second * max(_SMALLEST_CHUNK_SECONDS, self.quickest)
+        most = self.rows_per_second * max(CHUNK_SECONDS, 3 * self.quickest)
+        # Chunks shrink towards the end, so that the workers finish together.
+        share = max(left / workers, min(least, total / workers))
+        return math.ceil(min(most, self.capacity, share)) or 1
 
 
 _plan = functools.lru_cache(maxsize=256)(_Plan)
@@ -74,10 +88,7 @@ def map_rows(
     def claim(workers: int) -> tuple[int, int]:
         nonlocal cursor
         with lock:
-            # Chunks shrink towards the end, so that the workers finish together.
-            least = min(plan.rows_per_second * _SMALLEST_CHUNK_SECONDS, total / workers)
-            share = max((total - cursor) / workers, least)
-            count = math.ceil(min(plan.rows_per_second * CHUNK_SECONDS, plan.capacity, share)) or 1
+            count = plan.next_size(total - cursor, total, workers)
             # An accelerator takes as long over one row of a tile as over all of them.
             start, cursor = cursor, min(cursor + (count if on_cpu else plan.capacity), total)
             return start, cursor
@@ -97,7 +108,7 @@ def map_rows(
                 results = _chunk(local, buffers, np.int32(stop - start), plan.mapped)
                 for output, result in zip(outputs, results):
                     output[start:stop] = np.asarray(result)[: stop - start]
-                plan.rows_per_second = (stop - start) / (time.perf_counter() - began)
+                plan.record(stop - start, time.perf_counter() - began)
                 report(stop - start)
 
     if total <= plan.rows_per_second * _BRIEF_SECONDS and not progress:

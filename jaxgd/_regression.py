@@ -42,13 +42,19 @@ class Guess(NamedTuple):
         or two while they are alike, and in thousands once they have been scaled apart.
         """
 
-        def is_collinear() -> Array:
-            scales, probe = self.widths * jnp.sqrt(self.rate), _signs(self.widths)
+        def tested(widths: Array) -> Array:
+            scales, probe = widths * jnp.sqrt(self.rate), _signs(widths)
             # This is about the sum of one feature's squared correlations with the others.
-            return ~(jnp.mean(jnp.square(scales * hessian_times(scales * probe) - probe)) < 0.5)
+            overlap = jnp.mean(jnp.square(scales * hessian_times(scales * probe) - probe))
+            return jnp.where(overlap < 0.5, widths, 1)
 
-        is_dropped = lax.cond(jnp.any(self.widths != 1), is_collinear, lambda: False)
-        return Guess(jnp.where(is_dropped, 1, self.widths), self.rate)
+        # Under vmap a cond would run both branches, on a copy of X for each problem.
+        _, widths = lax.while_loop(
+            lambda carry: carry[0],
+            lambda carry: (jnp.bool_(False), tested(carry[1])),
+            (jnp.any(self.widths != 1), self.widths),
+        )
+        return Guess(widths, self.rate)
 
 
 def may_be_regression(eqns: list[JaxprEqn]) -> bool:
@@ -111,8 +117,10 @@ def _feature_products(program: ClosedJaxpr) -> dict[int, int]:
     forms, such as a·tanh(z) or X·exp(w), the curvature at the start says little of that on the way.
     """
     products, holds = {}, {id(program.jaxpr.invars[0]): frozenset[str]()}
-    for eqn in _jaxpr.downstream(program.jaxpr, [True]):
+    for eqn in program.jaxpr.eqns:
         parts = {side: holds[id(v)] for side, v in enumerate(eqn.invars) if id(v) in holds}
+        if not parts:
+            continue
         result = frozenset[str]().union(*parts.values())
         if _is_large_product(eqn):
             side = min(parts)
@@ -124,7 +132,7 @@ def _feature_products(program: ClosedJaxpr) -> dict[int, int]:
             if "z" in result and set(parts.values()) != {frozenset({"z"})}:
                 return {}
             result = result or frozenset({"curve"})
-        holds |= {id(v): result for v in eqn.outvars}
+        holds |= {id(v): result for v in eqn.outvars if _jaxpr.is_inexact(v.aval)}
     return products
 
 

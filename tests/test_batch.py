@@ -14,7 +14,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from problems import START, TRUTH, X, line, noisy_peaks, peak, peak_numpy, rosenbrock
 
 import jaxgd
-from jaxgd import Status, each, fit, fit_many
+from jaxgd import Status, _chunks, _lanes, each, fit, fit_many
+from jaxgd._trace import trace
 
 
 def test_bad_data_sets_get_a_status_and_spoil_nothing():
@@ -131,6 +132,15 @@ def test_problems_that_share_a_large_matrix(size, method):
     assert_allclose(
         r.x, [np.linalg.solve(a.T @ a + p * np.eye(40), a.T @ b) for p in penalties], atol=1e-8
     )
+
+
+def test_chunks_fill_the_lanes_that_share_a_matrix_even_if_one_row_is_slow():
+    program = trace(lambda matrix, y: y @ matrix, np.ones((20_000, 50)), np.ones(20_000)).program
+    plan, sizes = _chunks._Plan(program, 1, on_cpu=True), []
+    for _ in range(5):
+        sizes.append(plan.next_size(left=1000, total=1000, workers=2))
+        plan.record(sizes[-1], seconds=np.ceil(sizes[-1] / _lanes.WIDTH))
+    assert sizes[-1] >= 2 * _lanes.WIDTH
 
 
 def test_objective_with_a_scatter_under_vmap():

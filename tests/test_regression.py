@@ -135,6 +135,14 @@ def test_no_guess_is_made_where_the_start_s_curvature_may_mislead(model):
     assert not _regression.guess(lambda w: jnp.sum((model(w, features) - y) ** 2), jnp.ones(20))
 
 
+def test_problems_that_share_their_features_hold_no_copies_of_them():
+    features, labels, units = (a.astype("float32") for a in sample(200, rows=5000))
+    start = {"w": jnp.zeros(200), "b": 0.0}
+    solve = jax.vmap(lambda *data: jaxgd.minimize(logistic, start, data).x, (None, 0))
+    compiled = jax.jit(solve).lower(features * units, np.tile(labels, (32, 1))).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 8 * features.nbytes
+
+
 def test_a_loss_with_no_second_derivative_needs_none():
     features, y, _ = sample(20)
 
