@@ -56,11 +56,12 @@ class _Plan:
         self.rows_per_second, self.quickest = 0.0, 0.0
 
     def record(self, rows: int, seconds: float) -> None:
-        self.rows_per_second = rows / seconds
+        """Rows that run side by side take as long as one, so the quickest chunk may be overhead."""
         self.quickest = min(self.quickest or seconds, seconds)
+        may_be_overhead = seconds < 2 * self.quickest
+        self.rows_per_second = max(rows / seconds, self.rows_per_second * may_be_overhead)
 
     def next_size(self, left: int, total: int, workers: int) -> int:
-        """Rows that run side by side take as long as one, so the quickest chunk may be overhead."""
         least = self.rows_per_second * max(_SMALLEST_CHUNK_SECONDS, self.quickest)
         most = self.rows_per_second * max(CHUNK_SECONDS, 3 * self.quickest)
         # Chunks shrink towards the end, so that the workers finish together.
