@@ -42,6 +42,10 @@ def robust(w, features, labels):
     return jnp.mean(jnp.sqrt(1 + (features @ w - labels) ** 2))
 
 
+def squared_hinge(w, features, labels):
+    return jnp.mean(jnp.maximum(0, 1 - labels * (features @ w)) ** 2) + 1e-3 * w @ w
+
+
 def problems():
     yield "Rosenbrock, 2", rosenbrock, np.array([-1.2, 1]), ()
     yield "logistic regression, 20,000 × 200", logistic, np.zeros(200), logistic_data(20_000, 200)
@@ -59,6 +63,9 @@ def problems():
     )
     # Added after nearly all of the tuning.
     yield "robust regression, 50,000 × 60", robust, np.zeros(60), logistic_data(50_000, 60)
+    features, labels = logistic_data(30_000, 150)
+    standardised = features / features.std(axis=0), labels
+    yield "squared hinge, standardised, 30,000 × 150", squared_hinge, np.zeros(150), standardised
 
 
 def peers(fun, is_small):

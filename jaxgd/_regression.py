@@ -74,6 +74,7 @@ def _is_large_product(eqn: JaxprEqn) -> bool:
 
 
 def guess(value: Callable[[Array], Array], x: Array) -> Guess | None:
+    """None unless `value` is a regression."""
     program = jax.make_jaxpr(_jaxpr.rewritten(value))(x)
     products = _feature_products(program)
     if not products:
@@ -116,6 +117,7 @@ def _feature_products(program: ClosedJaxpr) -> dict[int, int]:
     That is a loss of z plus linear terms, and a penalty, with more rows than coefficients. In other
     forms, such as a·tanh(z) or X·exp(w), the curvature at the start says little of that on the way.
     """
+    # What each varying value holds beside linear terms: a function of "z", a "curve" in x, or both.
     products, holds = {}, {id(program.jaxpr.invars[0]): frozenset[str]()}
     for eqn in program.jaxpr.eqns:
         parts = {side: holds[id(v)] for side, v in enumerate(eqn.invars) if id(v) in holds}

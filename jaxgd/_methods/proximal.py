@@ -51,10 +51,11 @@ class Proximal(Method):
     def init(self, task: Task) -> State:
         x, prox = task.start, task.settings.prox
         one, count = jnp.ones((), x.dtype), jnp.int32(0)
+        metric, guess = one, None
         # Only a penalty takes a step size for each variable.
-        has_units = prox and not prox.is_projection and task.settings.layout.is_real
-        guess = task.objective.guess(x) if has_units else None
-        metric = guess.widths**2 if guess else jnp.ones_like(x) if has_units else one
+        if prox and not prox.is_projection and task.settings.layout.is_real:
+            guess = task.objective.guess(x)
+            metric = guess.widths**2 if guess else jnp.ones_like(x)
         secant, unknown, no = Secant.empty(x), jnp.zeros_like(x), jnp.bool_(False)
         return State(one, metric, count, count, x, count, secant, unknown, no, guess)
 
