@@ -61,8 +61,8 @@ def problems():
         np.zeros(20),
         logistic_data(2000, 20),
     )
-    # Added after nearly all of the tuning.
     yield "robust regression, 50,000 × 60", robust, np.zeros(60), logistic_data(50_000, 60)
+    # Added after the tuning.
     features, labels = logistic_data(30_000, 150)
     standardised = features / features.std(axis=0), labels
     yield "squared hinge, standardised, 30,000 × 150", squared_hinge, np.zeros(150), standardised
