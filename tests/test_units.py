@@ -4,7 +4,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import scipy.optimize
 from numpy.testing import assert_allclose
 
 import jaxgd
@@ -44,22 +43,6 @@ def test_regression_on_years_or_timestamps(origin, span, dtype):
     labels = np.sign(3 * centred + rng.logistic(size=centred.shape))
     found = jaxgd.batch(slope)((origin + span * centred).astype(dtype), labels.astype(dtype))
     assert_allclose(found * span, jaxgd.batch(slope)(centred, labels), atol=0.1)
-
-
-def test_least_absolute_deviations_on_raw_features():
-    rng = np.random.default_rng(0)
-    standard = rng.normal(size=(20, 100, 6))
-    features = (standard + 30) * 10 ** rng.uniform(-1, 2, (20, 1, 6))
-    features[..., 0] = 1
-    targets = standard[..., 1:].sum(-1) + rng.normal(size=(20, 100))
-    least = [
-        -scipy.optimize.linprog(-y, A_eq=a.T, b_eq=np.zeros(6), bounds=(-1, 1)).fun
-        for a, y in zip(features, targets)
-    ]
-    solve = jaxgd.batch(
-        lambda a, y: jaxgd.minimize(lambda w: jnp.abs(a @ w - y).sum(), np.zeros(6))
-    )
-    assert_allclose(solve(features, targets).fun, least, rtol=1e-3)
 
 
 def test_variable_in_large_units_moves_under_a_float32_constant():

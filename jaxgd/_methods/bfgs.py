@@ -123,7 +123,8 @@ class BFGS(LineSearchMethod):
         now, scales, eps, n = outcome.now, outcome.scales, task.eps, len(task.start)
         probed = _is_probing(state) & ~outcome.accepted
         change = dot(outcome.step.trial.grad - outcome.step.before.grad, state.root)
-        root, learned = _update(task, state, outcome, probed, change)
+        is_lesson = probed | _is_null_step(outcome)
+        root, learned = _update(task, state, outcome, is_lesson, change)
         curvature = outcome.step.curvature
         root, pinned = _respect_bounds(task, root, state.pinned, now, learned)
         size = jnp.where(outcome.accepted, jnp.maximum(jnp.abs(now.x), state.size / 2), state.size)
@@ -133,7 +134,7 @@ class BFGS(LineSearchMethod):
         near = nearness(now, newton, twice_gain / 2, scales, eps)
         concave = ~outcome.first & ~_is_probing(state) & (curvature <= 0) & ~learned
         failed = line_search.has_failed(task, state.search, outcome.step)
-        backtracking = ~outcome.accepted & ~probed
+        backtracking = ~outcome.accepted & ~probed & ~learned
 
         lag = state.lag and state.lag.after(outcome, learned & ~_is_probing(state))
         last, column, is_early = state.search, state.audit.column, _is_due(lag)
@@ -182,14 +183,26 @@ def _is_probing(state: State) -> Array:
     return state.audit.is_probing(len(state.way))
 
 
+def _is_null_step(outcome: Outcome) -> Array:
+    """Whether to learn from a rejected step, and start the next from the same point.
+
+    A search closes in on a kink, and its short steps collapse H far from the minimum. The long
+    step shrinks H gently (after Guo and Lewis).
+    """
+    # This takes a tenth off the determinant of H, so such steps cannot go on for ever.
+    has_turned = outcome.step.end_slope > -outcome.step.slope / 10
+    return ~outcome.accepted & has_turned & line_search.crossed_a_kink(outcome)
+
+
 def _update(
-    task: Task, state: State, outcome: Outcome, probed: Array, whitened: Array
+    task: Task, state: State, outcome: Outcome, is_lesson: Array, whitened: Array
 ) -> tuple[Array, Array]:
     """The BFGS update, which on Z has rank one, and whether the step could be used for it.
 
-    `whitened` is Zᵀ times the change in the gradient.
+    A rejected step is used only if it `is_lesson`. `whitened` is Zᵀ times its change of gradient.
     """
     step, now, search = outcome.step, outcome.now, state.search
+    probed = _is_probing(state) & ~outcome.accepted
     usable = step.finite & ~line_search.is_rounding(task, step)
     # A step that the bounds bent no longer lies along Z times `way`.
     meant = search.alpha * search.direction
@@ -200,13 +213,14 @@ def _update(
     convex = step.curvature > 0
     fit = jnp.sqrt(step.curvature / dot(whitened, whitened))
     steepens = outcome.accepted & (state.scaled | _is_probing(state)) & (step.end_slope < 0)
-    learned = usable & jnp.where(convex, (outcome.accepted | probed) & jnp.isfinite(fit), steepens)
+    counts = (outcome.accepted | is_lesson) & jnp.isfinite(fit)
+    learned = usable & jnp.where(convex, counts, steepens)
 
     # BFGS is slow to enlarge an H that is too small, and quick to shrink one that is too large.
     # But at about twice the H that fits, the full step in each new direction is rejected, which
     # is dear where there are many.
     margin = 1.1 if len(whitened) > TINY else 2**0.5
-    scale = jnp.where(state.scaled, jnp.where(probed, 1, jnp.clip(fit, 1, 10)), margin * fit)
+    scale = jnp.where(state.scaled, jnp.where(is_lesson, 1, jnp.clip(fit, 1, 10)), margin * fit)
     per_way = lax.rsqrt(dot(state.way, state.way))
     per_bend = lax.rsqrt(jnp.where(convex, step.curvature, -step.end_slope))
     update = per_way * per_bend, scale * per_bend**2

@@ -92,11 +92,9 @@ def backtrack(task: Task, search: Search, outcome: Outcome) -> Search:
     # A far overshoot may be cut harder, but the cubic says little about it.
     least = jnp.where(search.rejections > 2, 1e-3, 0.1)
     fraction = jnp.where(step.finite & (fraction > 0), jnp.clip(fraction, least, 0.6), least)
-    # Where the two tangents meet early, the step crossed a kink. Go just past that, to learn it.
-    corner = (end - mean) / (end + 1)
-    is_kinked = (end > 0) & (corner > 0) & (corner < 1 / 3)
-    is_kinked &= outcome.scales.drop(step.before.value) > 0  # the first guess overshoots anyway
-    fraction = jnp.where(is_kinked, jnp.minimum(corner * (1 + 0.5 / end), 0.6), fraction)
+    # Go just past a kink, to learn it.
+    past = (end - mean) / (end + 1) * (1 + 0.5 / end)
+    fraction = jnp.where(crossed_a_kink(outcome), jnp.minimum(past, 0.6), fraction)
     alpha = search.alpha * fraction.astype(search.alpha.dtype)
     if task.box:
         # Try the first bound before stopping short of it, or the run only ever creeps towards it.
@@ -106,6 +104,14 @@ def backtrack(task: Task, search: Search, outcome: Outcome) -> Search:
         has_landed = jnp.abs(search.alpha - wall) < search.alpha / 100
         alpha = jnp.where(has_landed & ~step.finite, 0.9 * wall, alpha)
     return Search(search.direction, alpha, search.rejections + 1)
+
+
+def crossed_a_kink(outcome: Outcome) -> Array:
+    """Whether the tangents at a step's two ends meet early. A parabola's meet halfway."""
+    step = outcome.step
+    meeting = step.end_slope - step.rise
+    has_moved = outcome.scales.drop(step.before.value) > 0  # the first guess overshoots anyway
+    return has_moved & (step.end_slope > 0) & (meeting > 0) & (meeting < step.curvature / 3)
 
 
 def has_failed(task: Task, search: Search, rejected: Step) -> Array:

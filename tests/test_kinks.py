@@ -1,0 +1,61 @@
+"""Minima at which the gradient jumps."""
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import scipy.optimize
+from numpy.testing import assert_allclose
+
+import jaxgd
+
+
+def regressions(count, rows, columns):
+    rng = np.random.default_rng(0)
+    features = rng.normal(size=(count, rows, columns))
+    return features, features.sum(-1) / 2 + rng.standard_t(3, (count, rows))
+
+
+def least_largest_error(a, y):
+    walls = np.c_[np.r_[a, -a], -np.ones(2 * len(y))]
+    cost = np.append(np.zeros(a.shape[1]), 1)
+    return scipy.optimize.linprog(cost, walls, np.r_[y, -y], bounds=(None, None)).fun
+
+
+@pytest.mark.parametrize(("dtype", "slack"), [("float64", 1e-9), ("float32", 1e-3)])
+def test_minimax_regression(dtype, slack):
+    features, targets = regressions(8, 300, 30)
+    solve = jaxgd.batch(
+        lambda a, y: jaxgd.minimize(lambda w: jnp.abs(a @ w - y).max(), np.zeros(30)), dtype=dtype
+    )
+    r = solve(features, targets)
+    assert r.success.all()
+    assert_allclose(r.fun, list(map(least_largest_error, features, targets)), rtol=slack)
+
+
+def test_hinge_loss_succeeds_at_its_minimum():
+    def hinge(w, margins):
+        return jnp.maximum(0, 1 - margins * w).mean() + w * w / 100
+
+    features, targets = regressions(20, 300, 1)
+    margins = features[..., 0] * np.sign(targets)
+    r = jaxgd.batch(lambda m: jaxgd.minimize(hinge, 0.0, (m,)))(margins)
+    assert r.success.all()
+    for w, m in zip(r.x, margins):
+        left, right = (w / 50 - np.mean(m * (m * (w + side) < 1)) for side in (-1e-6, 1e-6))
+        assert left < 0 < right
+
+
+def test_least_absolute_deviations_on_raw_features():
+    rng = np.random.default_rng(0)
+    standard = rng.normal(size=(20, 100, 6))
+    features = (standard + 30) * 10 ** rng.uniform(-1, 2, (20, 1, 6))
+    features[..., 0] = 1
+    targets = standard[..., 1:].sum(-1) + rng.normal(size=(20, 100))
+    least = [
+        -scipy.optimize.linprog(-y, A_eq=a.T, b_eq=np.zeros(6), bounds=(-1, 1)).fun
+        for a, y in zip(features, targets)
+    ]
+    solve = jaxgd.batch(
+        lambda a, y: jaxgd.minimize(lambda w: jnp.abs(a @ w - y).sum(), np.zeros(6))
+    )
+    assert_allclose(solve(features, targets).fun, least, rtol=1e-9)
