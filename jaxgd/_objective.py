@@ -20,6 +20,8 @@ from ._losses import Loss
 from ._params import Layout
 from ._trace import Traced
 
+_CHOICES = {"abs", "clamp", "ge", "gt", "le", "lt", "max", "min", "reduce_max", "reduce_min"}
+
 
 class Traits(NamedTuple):
     """What a traced function's equations say about how to differentiate and judge it."""
@@ -38,6 +40,7 @@ class Traits(NamedTuple):
     """The rules that have a faster form for one of its operations."""
     picks: bool
     """Whether it indexes or multiplies by a matrix, so that its data may leave parameters out."""
+    has_kinks: bool
     may_be_regression: bool
     find_linear: Callable[[], Linearity]
 
@@ -62,6 +65,7 @@ class Traits(NamedTuple):
             confines_nan=takes_roots and nested <= {"jit", "custom_jvp_call"},
             speedups=_speedups(eqns) if jax.default_backend() == "cpu" else (),
             picks=bool(used & {"gather", "dot_general"}),
+            has_kinks=bool(used & _CHOICES),
             may_be_regression=_regression.may_be_regression(eqns),
             find_linear=functools.cache(lambda: find_linear(fun, layout)),
         )

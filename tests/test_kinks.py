@@ -59,3 +59,35 @@ def test_least_absolute_deviations_on_raw_features():
         lambda a, y: jaxgd.minimize(lambda w: jnp.abs(a @ w - y).sum(), np.zeros(6))
     )
     assert_allclose(solve(features, targets).fun, least, rtol=1e-9)
+
+
+def segmented(p, x):
+    return p[0] + p[1] * x + p[2] * jnp.maximum(x - p[3], 0)
+
+
+def plateau(p, x):
+    return jnp.minimum(p[0] + p[1] * x, p[2])
+
+
+# For each: its parameters, where its knot is, and the terms in which it is linear at a given knot.
+BREAKPOINTS = {
+    segmented: ([1, 0.2, 0.8, 14.3], lambda p: p[3], lambda x, t: [x, np.maximum(x - t, 0)]),
+    plateau: ([1, 0.4, 6.7], lambda p: (p[2] - p[0]) / p[1], lambda x, t: [np.minimum(x, t)]),
+}
+
+
+@pytest.mark.parametrize(("dtype", "slack"), [("float64", 1e-9), ("float32", 1e-4)])
+@pytest.mark.parametrize("model", BREAKPOINTS)
+def test_breakpoint_on_a_data_point(model, dtype, slack):
+    truth, knot, terms = BREAKPOINTS[model]
+    x = np.arange(30.0)
+    y = np.random.default_rng(0).normal(model(np.array(truth), x), 1, (60, 30))
+    f = jaxgd.fit_many(model, x, y, 1.1 * np.array(truth), dtype=dtype)
+    knots = knot(np.asarray(f.params, float).T)
+    assert f.success.all()
+    assert np.isfinite(f.stderr).all()
+    assert np.sum(np.abs(knots - knots.round()) < 1e-3) >= 5
+    for row, chi2, t in zip(y, f.chi2, knots):
+        for nearby in (t - 1e-3, t, t + 1e-3):
+            (least,) = np.linalg.lstsq(np.c_[x**0, *terms(x, nearby)], row)[1]
+            assert chi2 <= least * (1 + slack)

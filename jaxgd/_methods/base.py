@@ -35,6 +35,12 @@ class Step(NamedTuple):
         return self.end_slope - self.slope
 
     @property
+    def crosses_a_kink(self) -> Array:
+        """Whether it ends uphill, and its two tangents meet early. A parabola's meet halfway."""
+        meeting = self.end_slope - self.rise
+        return (self.end_slope > 0) & (meeting > 0) & (meeting < self.curvature / 3)
+
+    @property
     def finite(self) -> Array:
         """A NaN or an infinity in x or in the gradient shows in the slope."""
         return jnp.isfinite(self.trial.value) & jnp.isfinite(self.end_slope)

@@ -64,6 +64,21 @@ class State(NamedTuple):
     """For a variable on a bound, the length that its row of Z had; otherwise 0."""
     guess: Guess | None
 
+    @classmethod
+    def at(cls, task: Task, x: Array, guess: Guess | None) -> State:
+        return cls(
+            root=jnp.eye(len(x), dtype=x.dtype) * uneven_scales(x) * (guess.widths if guess else 1),
+            search=Search.empty(x),
+            way=jnp.zeros_like(x),
+            scaled=jnp.bool_(False),
+            lag=Lag.empty(x) if len(x) > TINY else None,
+            audit=Audit.empty(x),
+            was_close=jnp.bool_(False),
+            size=jnp.abs(x),
+            pinned=task.box and jnp.zeros_like(x),
+            guess=guess,
+        )
+
 
 @record
 class BFGS(LineSearchMethod):
@@ -89,19 +104,7 @@ class BFGS(LineSearchMethod):
         return 4 * n * n
 
     def init(self, task: Task) -> State:
-        x, guess = task.start, task.objective.guess(task.start)
-        return State(
-            root=jnp.eye(len(x), dtype=x.dtype) * uneven_scales(x) * (guess.widths if guess else 1),
-            search=Search.empty(x),
-            way=jnp.zeros_like(x),
-            scaled=jnp.bool_(False),
-            lag=Lag.empty(x) if len(x) > TINY else None,
-            audit=Audit.empty(x),
-            was_close=jnp.bool_(False),
-            size=jnp.abs(x),
-            pinned=task.box and jnp.zeros_like(x),
-            guess=guess,
-        )
+        return State.at(task, task.start, task.objective.guess(task.start))
 
     def accepts(self, task: Task, state: State, step: Step, scales: Scales) -> Array:
         is_lower = step.rise < -grain(step.before.value, scales, task.eps)
@@ -123,7 +126,7 @@ class BFGS(LineSearchMethod):
         now, scales, eps, n = outcome.now, outcome.scales, task.eps, len(task.start)
         probed = _is_probing(state) & ~outcome.accepted
         change = dot(outcome.step.trial.grad - outcome.step.before.grad, state.root)
-        is_lesson = probed | _is_null_step(outcome)
+        is_lesson = probed | _is_null_step(state.search, outcome)
         root, learned = _update(task, state, outcome, is_lesson, change)
         curvature = outcome.step.curvature
         root, pinned = _respect_bounds(task, root, state.pinned, now, learned)
@@ -183,7 +186,7 @@ def _is_probing(state: State) -> Array:
     return state.audit.is_probing(len(state.way))
 
 
-def _is_null_step(outcome: Outcome) -> Array:
+def _is_null_step(search: Search, outcome: Outcome) -> Array:
     """Whether to learn from a rejected step, and start the next from the same point.
 
     A search closes in on a kink, and its short steps collapse H far from the minimum. The long
@@ -191,7 +194,7 @@ def _is_null_step(outcome: Outcome) -> Array:
     """
     # This takes a tenth off the determinant of H, so such steps cannot go on for ever.
     has_turned = outcome.step.end_slope > -outcome.step.slope / 10
-    return ~outcome.accepted & has_turned & line_search.crossed_a_kink(outcome)
+    return ~outcome.accepted & has_turned & line_search.met_a_kink(search, outcome)
 
 
 def _update(

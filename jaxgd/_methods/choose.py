@@ -13,11 +13,11 @@ from ..prox import Prox
 from .base import Method
 from .bfgs import BFGS
 from .gd import GD, SteepestDescent
+from .kinks import FollowingKinks
 from .lbfgs import LBFGS
 from .newton import Newton
 from .orthants import Orthantwise
 from .proximal import Proximal
-from .revival import Reviving
 from .update_rule import UpdateRule
 
 # Beyond this, BFGS's n² work per step and n-step audit cost more than its better model saves.
@@ -52,7 +52,7 @@ def _default(start: Parameters, prox: Prox | None, residuals: int, work: float) 
     if prox is not None and not _has_orthants(start, prox):
         return Proximal()
     if residuals and prox is None:
-        return Reviving(residuals=residuals)
+        return FollowingKinks(residuals=residuals)
     if n <= BFGS_LIMIT:
         return BFGS()
     # A long history saves evaluations. It costs more than a cheap one, above all outside the cache.
@@ -63,7 +63,9 @@ def _default(start: Parameters, prox: Prox | None, residuals: int, work: float) 
 
 def _named(method: Any, residuals: int) -> Any:
     if isinstance(method, str):
-        known = _BY_NAME | ({"lm": lambda: Reviving(residuals=residuals)} if residuals else {})
+        known = _BY_NAME | (
+            {"lm": lambda: FollowingKinks(residuals=residuals)} if residuals else {}
+        )
         name = method.lower().replace("-", "")
         if name not in known:
             raise ValueError(

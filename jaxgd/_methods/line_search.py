@@ -94,7 +94,7 @@ def backtrack(task: Task, search: Search, outcome: Outcome) -> Search:
     fraction = jnp.where(step.finite & (fraction > 0), jnp.clip(fraction, least, 0.6), least)
     # Go just past a kink, to learn it.
     past = (end - mean) / (end + 1) * (1 + 0.5 / end)
-    fraction = jnp.where(crossed_a_kink(outcome), jnp.minimum(past, 0.6), fraction)
+    fraction = jnp.where(met_a_kink(search, outcome), jnp.minimum(past, 0.6), fraction)
     alpha = search.alpha * fraction.astype(search.alpha.dtype)
     if task.box:
         # Try the first bound before stopping short of it, or the run only ever creeps towards it.
@@ -106,12 +106,10 @@ def backtrack(task: Task, search: Search, outcome: Outcome) -> Search:
     return Search(search.direction, alpha, search.rejections + 1)
 
 
-def crossed_a_kink(outcome: Outcome) -> Array:
-    """Whether the tangents at a step's two ends meet early. A parabola's meet halfway."""
-    step = outcome.step
-    meeting = step.end_slope - step.rise
-    has_moved = outcome.scales.drop(step.before.value) > 0  # the first guess overshoots anyway
-    return has_moved & (step.end_slope > 0) & (meeting > 0) & (meeting < step.curvature / 3)
+def met_a_kink(search: Search, outcome: Outcome) -> Array:
+    """The first guess is often so long that any curve looks like one."""
+    is_in_scale = (outcome.scales.drop(outcome.now.value) > 0) | (search.rejections > 2)
+    return is_in_scale & outcome.step.crosses_a_kink
 
 
 def has_failed(task: Task, search: Search, rejected: Step) -> Array:
