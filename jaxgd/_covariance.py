@@ -1,5 +1,6 @@
 """Error bars: from a fit's Jacobian, or from the Hessian of a negative log-likelihood."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -7,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from ._linalg import dot, norm, reciprocal
+from ._linalg import dot, length, norm, reciprocal
 from ._objective import Linearisation, Objective
 
 
@@ -34,6 +35,22 @@ def from_jacobian(model: Linearisation, free: Array, sigma: Array, eps: float) -
     stderr = jnp.where(undetermined, jnp.inf, sigma * per_norm * norm(inverse))
     amends = jnp.where(dropped[:, None], 0, mixture * model.norms)
     return Errors(stderr, per_norm[:, None] * (sigma * inverse + amends))
+
+
+def normals_at(project: Callable[[Array], Array], x: Array, grad: Array) -> Array:
+    """Unit rows across the constraints that hold `x` against the gradient, and rows of zeros."""
+    outside = x - grad * (jnp.finfo(x.dtype).eps ** 0.35 * length(x) * reciprocal(length(grad)))
+    kept, directions = jnp.linalg.eigh(lax.stop_gradient(jax.jacrev(project)(outside)))
+    return (directions * (kept < 0.5)).T
+
+
+def along_constraints(errors: Errors, normals: Array) -> Errors:
+    """The errors given that no parameter moves along these `normals`."""
+    stderr, root = errors
+    across = dot(normals, root)
+    across *= reciprocal(norm(across))[:, None]
+    root -= dot(root, dot(jnp.linalg.pinv(across), across))
+    return Errors(jnp.where(jnp.isfinite(stderr), norm(root), stderr), root)
 
 
 def propagate(errors: Errors, gradients: Array) -> Array:

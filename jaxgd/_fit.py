@@ -20,7 +20,7 @@ from ._loop import Solution
 from ._losses import check_loss
 from ._methods.lm import LevenbergMarquardt
 from ._observations import Observations, shaped_like_y
-from ._params import Parameters
+from ._params import Parameters, is_integer
 from ._precision import Precision
 from ._predictors import Model, explained_tuple, read_predictors
 from ._pytree import PyTree, is_array, is_traced
@@ -213,7 +213,7 @@ def _guess(
             start = guess(join_x([a.astype(to) if to else a for a, to in zip(x, types)]), y)
             # An integer such as `jnp.argmax(y)` is a start here, not a setting to leave alone.
             start = jax.tree.map(
-                lambda a: precision.cast(a) if is_traced(a) and _is_integer(a) else a, start
+                lambda a: precision.cast(a) if is_traced(a) and is_integer(a) else a, start
             )
             return Parameters(start, "p0", precision).tree
 
@@ -225,10 +225,6 @@ def _guess(
     return restore(run_traced(traced, x, data))
 
 
-def _is_integer(leaf: Any) -> bool:
-    return is_array(leaf) and jnp.issubdtype(leaf.dtype, jnp.integer)
-
-
 def as_fit_result(
     solution: Solution, join: Callable[..., PyTree], model: Model, method: str, known_noise: bool
 ) -> FitResult:
@@ -236,7 +232,7 @@ def as_fit_result(
     return FitResult(
         params=join(solution.x),
         # An integer array in the start is not fitted, so it has the error of a fixed one.
-        stderr=jax.tree.map(lambda a: 0 * a if _is_integer(a) else a, join(report.stderr)),
+        stderr=jax.tree.map(lambda a: 0 * a if is_integer(a) else a, join(report.stderr)),
         cov_root=report.root,
         chi2=report.chi2,
         dof=report.dof,

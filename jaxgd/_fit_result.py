@@ -17,7 +17,7 @@ from ._gaps import predicted_gaps
 from ._indices import call_with_indices, with_most_floats
 from ._losses import Loss
 from ._objective import Squares, Traits
-from ._params import Layout, flat_batch, is_flag, is_parameter, names
+from ._params import Layout, flat_batch, is_flag, is_integer, is_parameter, names
 from ._predictors import Model, each, paths, read_predictors
 from ._pytree import PyTree, is_traced, record, split, static
 from ._result import Array, History
@@ -100,16 +100,7 @@ class FitResult:
         xp, tail = np if isinstance(self.cov_root, np.ndarray) else jnp, (1 + level) / 2
         quantile = scipy.special.ndtri(tail)
         if not self.known_noise:
-
-            def student(dof: Any) -> Any:
-                return np.asarray(scipy.special.stdtrit(dof, tail), self.cov_root.dtype)
-
-            shape = jax.ShapeDtypeStruct(np.shape(self.dof), self.cov_root.dtype)
-            quantile = (
-                jax.pure_callback(student, shape, self.dof, vmap_method="expand_dims")
-                if is_traced(self.dof)
-                else student(self.dof)
-            )
+            quantile = _student_quantile(self.dof, tail, self.cov_root.dtype)
         quantile = xp.where(self.success, quantile, np.nan).astype(curve.dtype)
         half = quantile.reshape(quantile.shape + (1,) * (curve.ndim - quantile.ndim)) * deviation
         return curve - half, curve + half
@@ -190,6 +181,9 @@ class FitResult:
         )
         if self.dof > 0:
             heading += f", chi2/dof = {self.chi2 / self.dof:.4g}"
+        for path, leaf in jax.tree.leaves_with_path(self.params):
+            if is_integer(leaf):
+                heading += f"\np0{jax.tree_util.keystr(path)} holds integers, so it was not fitted."
         columns = (
             np.asarray(self._flat(tree)) for tree in (self.params, self.stderr, self.at_bound)
         )
@@ -239,3 +233,15 @@ def _format(value: float, error: float, at_bound: bool) -> tuple[str, str]:
     if -7 <= place <= 0:
         return f"{value:.{-place}f}", f"± {error:.{-place}f}"
     return f"{value:.{min(max(digits, 1), 15)}e}", f"± {error:.1e}"
+
+
+def _student_quantile(dof: Any, tail: float, dtype: np.dtype) -> Any:
+    if not is_traced(dof):
+        return np.asarray(scipy.special.stdtrit(dof, tail), dtype)
+
+    def as_bytes(dof: Any) -> np.ndarray:
+        # A callback's thread is outside any `jax.enable_x64` scope, and would return float32.
+        return _student_quantile(dof, tail, dtype)[..., None].view(np.uint8)
+
+    shape = jax.ShapeDtypeStruct((*dof.shape, dtype.itemsize), np.uint8)
+    return jax.pure_callback(as_bytes, shape, dof, vmap_method="expand_dims").view(dtype)[..., 0]

@@ -97,6 +97,13 @@ class Fitting:
         nowhere = jnp.zeros(len(end.x), bool)
         held = task.box.holds(x, end.grad) if task.box else nowhere
         at_bound = task.box.touches(x) & ~task.box.fixed if task.box else nowhere
+        prox, normals = self.settings.prox, None
+        if prox and prox.is_projection:
+            normals = _covariance.normals_at(lambda x: task.prox(x, 0.0), x, end.grad)
+            tied = jnp.sum(jnp.square(normals), axis=0)
+            at_bound |= tied > 1 - task.eps**0.5
+            # An equality saves a degree of freedom. A wall, like a bound, does not.
+            dof += jnp.round(jnp.sum(tied, where=~at_bound)).astype(dof.dtype)
         robust = objective.loss if isinstance(objective.loss, Robust) else None
         if model is None or robust:
             plain = Squares(objective.residual, Loss(), objective.traits) if robust else objective
@@ -114,10 +121,12 @@ class Fitting:
         if robust:
             sigma = robust.sigma(objective.residual(x), self.data.present(), dof, known)
         stderr, root = _covariance.from_jacobian(model, ~held, sigma, task.eps)
+        if normals is not None:
+            stderr, root = _covariance.along_constraints(_covariance.Errors(stderr, root), normals)
         stderr = jnp.where(held, 0, jnp.where(known | (dof > 0), stderr, jnp.inf))
         converged = status == Status.CONVERGED
         stderr = jnp.where(at_bound | ~converged, jnp.nan, stderr)
-        chi2 = 2 * (objective.value(x) if self.settings.prox else end.value)
+        chi2 = 2 * (objective.value(x) if prox else end.value)
         return Report(
             layout.unflatten(stderr),
             jnp.where(converged, root, 0),

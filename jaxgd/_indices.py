@@ -9,10 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, jaxpr_as_fun
 
 from ._data import Discrete
-from ._jaxpr import is_inexact
+from ._jaxpr import is_inexact, rewritten
 from ._moves import MOVES
 from ._trace import shape_of
 
@@ -23,15 +23,24 @@ def call_with_indices[T](
     """`fun(leaves)`, as these types. An index that is missing or out of range picks out NaN."""
     leaves = [jnp.nan_to_num(a, nan=2**30).astype(to) if to else a for a, to in zip(leaves, types)]
     closed, shapes = jax.make_jaxpr(fun, return_shape=True)(leaves)
-    indexing = _indexing(closed)
-    labels = {v for v, to in zip(closed.jaxpr.invars, types) if to is int}
-    for eqn in indexing:
-        is_cast = eqn.primitive.name == "convert_element_type" and _reads(eqn, closed.jaxpr.invars)
-        labels.update(eqn.outvars if is_cast else ())
-    if labels:
-        closed = _unclamped(_unwrapped(closed, indexing, labels))
-    outputs = jax.core.eval_jaxpr(closed.jaxpr, closed.consts, *leaves)
-    return jax.tree.structure(shapes).unflatten(outputs)
+    if _labels(_inlined(closed), types):
+        closed = _inlined(_unclamped(closed))
+        closed = _unwrapped(closed, _labels(closed, types))
+    return jax.tree.structure(shapes).unflatten(jaxpr_as_fun(closed)(*leaves))
+
+
+def _inlined(closed: ClosedJaxpr) -> ClosedJaxpr:
+    """With no inner `jit`, such as that of `jnp.take`."""
+    flat = rewritten(lambda leaves: jaxpr_as_fun(closed)(*leaves))
+    return jax.make_jaxpr(flat)(list(map(shape_of, closed.in_avals)))
+
+
+def _labels(closed: ClosedJaxpr, types: Discrete) -> set[Any]:
+    """The inputs that are integers, and the casts of the others that become an index."""
+    inputs = closed.jaxpr.invars
+    casts = [e for e in _indexing(closed) if e.primitive.name == "convert_element_type"]
+    integers = {v for v, to in zip(inputs, types) if to is int}
+    return integers | {eqn.outvars[0] for eqn in casts if _reads(eqn, inputs)}
 
 
 def _indexing(closed: ClosedJaxpr) -> list[JaxprEqn]:
@@ -51,12 +60,12 @@ def _reads(eqn: JaxprEqn, variables: Any) -> bool:
     return any(atom is v for atom in eqn.invars for v in variables)
 
 
-def _unwrapped(closed: ClosedJaxpr, indexing: list[JaxprEqn], labels: set[Any]) -> ClosedJaxpr:
+def _unwrapped(closed: ClosedJaxpr, labels: set[Any]) -> ClosedJaxpr:
     """pandas codes a missing category as −1, which JAX would count from the end.
 
     It does so by `select_n(i < 0, i, i + n)`, where this puts a number past the end for n.
     """
-    choices = [e for e in indexing if e.primitive.name == "select_n" and _reads(e, labels)]
+    choices = [e for e in _indexing(closed) if e.primitive.name == "select_n" and _reads(e, labels)]
 
     def rewrite(eqn: JaxprEqn) -> JaxprEqn:
         if eqn.primitive.name != "add" or not _reads(eqn, labels):

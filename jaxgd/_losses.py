@@ -74,7 +74,7 @@ class Robust(_Weighted):
         return jnp.where(mean > 0, sigma, jnp.inf)
 
     def _curvature(self, residual: Array, present: Array, dof: Array) -> Array:
-        """A scale far below the noise holds few residuals but those that the fit drew to 0.
+        """A scale below the noise holds more than its share of residuals, drawn there by the fit.
 
         Then, as for a median, the curvature comes from the slopes on either side of a window.
         """
@@ -83,9 +83,10 @@ class Robust(_Weighted):
         for _ in range(5):  # outliers count as if they were nearer; a median would need a sort
             middle = jnp.mean(jnp.minimum(logs, middle + 1), where=present)
         typical = jnp.exp(middle)
-        window = 4 * typical * jnp.maximum(dof, 1).astype(logs.dtype) ** (-1 / 3) - self.scale
-        is_needed = window > self.scale / 100
-        window = jnp.where(is_needed, window, self.scale)
+        excess = 1 - jnp.square(self.scale / (2 * typical))
+        is_needed = excess > 1e-3
+        window = 4.5 * typical * jnp.sqrt(jnp.where(is_needed, excess, 1))
+        window *= jnp.maximum(dof, 1).astype(logs.dtype) ** (-1 / 3)
         above, below = (r * self.derivatives(r)[0] for r in (residual + window, residual - window))
         return jnp.where(is_needed, (above - below) / (2 * window), self.derivatives(residual)[1])
 
@@ -117,8 +118,9 @@ class Poisson(_Weighted):
 
     def reweigh(self, residual: Array) -> tuple[Array, Array]:
         # Fisher's weight 1 / expected would make a wall of an empty bin that expects nothing.
+        # All the bins below this floor expect a thousandth of a count, so error bars can ignore it.
         seen = self.counts > 0
-        variance = jnp.where(seen, residual, jnp.maximum(residual, 1e-3))
+        variance = jnp.where(seen, residual, jnp.maximum(residual, 1e-3 / len(residual)))
         weight = 1 / root(variance)
         return weight, jnp.where(seen, residual - self.counts, variance) * weight
 

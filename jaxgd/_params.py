@@ -108,6 +108,10 @@ def is_flag(leaf: Any) -> bool:
     return is_array(leaf) and not is_inexact(leaf)
 
 
+def is_integer(leaf: Any) -> bool:
+    return is_array(leaf) and jnp.issubdtype(leaf.dtype, jnp.integer)
+
+
 def with_float_numbers(node: Any, name: str, precision: Precision) -> PyTree:
     """Make arrays of the numbers in containers that the user wrote, but not in model classes."""
     if is_array(node) and not isinstance(node, np.number):

@@ -70,7 +70,10 @@ def test_an_integer_from_a_guess_is_fitted():
     assert jaxgd.fit(model, x, y, {"height": 1, "centre": np.array([7])}).stderr["centre"] == 0
 
 
-@pytest.mark.parametrize("model", [lambda p, g: p[g], lambda p, g: p[g.astype(int)]])
+@pytest.mark.parametrize(
+    "model",
+    [lambda p, g: p[g], lambda p, g: p[g.astype(int)], jax.jit(lambda p, g: p[g]), jnp.take],
+)
 @pytest.mark.parametrize("label", [-1, 2])
 def test_a_label_out_of_range_is_not_taken_for_another(model, label):
     with pytest.raises(ValueError, match=r"row 2.*index in x"):
