@@ -19,7 +19,7 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.core import Jaxpr, Var
 
-from . import _device, _jaxpr, _kernel
+from . import _device, _jaxpr, _kernel, _lanes
 from ._data import as_array
 from ._progress import bar
 from ._solve import largest_array, solve_p
@@ -48,7 +48,8 @@ class _Plan:
         if on_cpu:
             # Enough rows side by side read a large shared matrix once for all of them.
             shared = sum(map(_jaxpr.bytes_of, jaxpr.invars[:constants]))
-            self.capacity = max(_CHUNK_BYTES // row_bytes, min(shared // row_bytes, 64), 1)
+            for_lanes = min(shared // row_bytes, 4 * _lanes.WIDTH)
+            self.capacity = max(_CHUNK_BYTES // row_bytes, for_lanes, 1)
         else:
             varies = [i >= constants for i in range(len(jaxpr.invars))]
             held = [row_bytes, *map(largest_array, _jaxpr.downstream(jaxpr, varies))]

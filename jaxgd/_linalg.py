@@ -71,6 +71,13 @@ def reciprocal(x: Array) -> Array:
     return jnp.where(x != 0, 1 / jnp.where(x != 0, x, 1), 0)
 
 
+def centred(x: Array) -> tuple[Array, Array]:
+    """The finite entries less their mean, with 0 for the others, and that mean."""
+    is_known = jnp.isfinite(x)
+    mean = jnp.mean(x, where=is_known)
+    return jnp.where(is_known, x - mean, 0), mean
+
+
 def root(x: Array) -> Array:
     """As `sqrt`. XLA turns a division by that into a call which only AVX-512 can vectorise."""
     return jnp.abs(jnp.sqrt(x))

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.core import JaxprEqn, jaxprs_in_params
 
-from . import _asymptotes, _gram, _jaxpr, _linalg, _powers, _products, _regression
+from . import _asymptotes, _gram, _jaxpr, _kernel, _linalg, _powers, _products, _regression
 from ._bounds import Box
 from ._columns import value_and_columns
 from ._linalg import Factor, dot, each_row, norm, reciprocal
@@ -182,13 +182,11 @@ class Squares(Objective):
         raw = extra[0] if extra else rows[n]
         value, by_cholesky = self.loss.value(raw, gram[n, n]), functools.partial(_by_cholesky, eps)
         is_accurate, grad, model = (unroll or operator.call)(by_cholesky, gram, value, x, box)
-        # Under vmap a loop that no lane enters is skipped, where a cond would run both branches.
-        # Its body uses the flag so that XLA cannot hoist the work out.
-        return lax.while_loop(
-            lambda carry: ~carry[0],
-            lambda carry: (True, by_qr(jnp.where(carry[0], 0, jnp.asarray(rows)))),
-            (is_accurate, Point(x, value, grad, model)),
-        )[1]
+        return _kernel.rarely(
+            ~is_accurate,
+            lambda is_needed: by_qr(jnp.where(is_needed, jnp.asarray(rows), 0)),
+            Point(x, value, grad, model),
+        )
 
 
 def _free(box: Box | None, x: Array, slope: Array) -> Array:

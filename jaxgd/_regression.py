@@ -16,7 +16,7 @@ from jax import Array, lax
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from . import _jaxpr, _kernel
-from ._linalg import scattered
+from ._linalg import centred, scattered
 from ._linearity import LINEAR
 from ._moves import MOVES
 
@@ -42,19 +42,14 @@ class Guess(NamedTuple):
         or two while they are alike, and in thousands once they have been scaled apart.
         """
 
-        def tested(widths: Array) -> Array:
+        def tested(is_needed: Array) -> Array:
+            widths = is_needed * self.widths
             scales, probe = widths * jnp.sqrt(self.rate), _signs(widths)
             # This is about the sum of one feature's squared correlations with the others.
             overlap = jnp.mean(jnp.square(scales * hessian_times(scales * probe) - probe))
             return jnp.where(overlap < 0.5, widths, 1)
 
-        # Under vmap a cond would run both branches, on a copy of X for each problem.
-        _, widths = lax.while_loop(
-            lambda carry: carry[0],
-            lambda carry: (jnp.bool_(False), tested(carry[1])),
-            (jnp.any(self.widths != 1), self.widths),
-        )
-        return Guess(widths, self.rate)
+        return Guess(_kernel.rarely(jnp.any(self.widths != 1), tested, self.widths), self.rate)
 
 
 def may_be_regression(eqns: list[JaxprEqn]) -> bool:
@@ -84,14 +79,12 @@ def guess(value: Callable[[Array], Array], x: Array) -> Guess | None:
     one, other = (jnp.abs(times(v) / v) for v in (_signs(x), 1 + scattered(x) / 2))
     curvature = jnp.maximum(one, other)
     is_clear = jnp.mean(jnp.minimum(one, other) >= 0.8 * curvature) > 0.7
-    log_widths = -jnp.log(curvature) / 2
-    is_known = jnp.isfinite(log_widths)
-    middle = jnp.mean(log_widths, where=is_known)
+    log_widths, middle = centred(-jnp.log(curvature) / 2)
     limit = -0.4 * math.log(jnp.finfo(x.dtype).eps)  # one wild entry must not freeze its variable
-    log_widths = jnp.where(is_known, jnp.clip(log_widths - middle, -limit, limit), 0)
+    log_widths = jnp.clip(log_widths, -limit, limit)
     # Small differences would only scatter the eigenvalues that lie together.
     widths = jnp.where(is_clear & (jnp.ptp(log_widths) > math.log(1.7)), jnp.exp(log_widths), 1)
-    return Guess(widths, jnp.where(is_clear & is_known.any(), jnp.exp(2 * middle), jnp.inf))
+    return Guess(widths, jnp.where(is_clear & jnp.isfinite(middle), jnp.exp(2 * middle), jnp.inf))
 
 
 def _uncoupled_hessian(

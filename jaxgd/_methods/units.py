@@ -7,7 +7,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._linalg import dot, largest, reciprocal
+from .._linalg import centred, dot, largest, reciprocal
 from .._pytree import select
 from .._stopping import noise
 from .._task import Task
@@ -97,8 +97,7 @@ class Units(NamedTuple):
 
 def beyond(chance: Array | float, error: Array) -> Array:
     """By how much more than `chance` each error differs from their mean, or 0 if it is unknown."""
-    is_known = jnp.isfinite(error)
-    error = jnp.where(is_known, error - jnp.mean(error, where=is_known), 0)
+    error, _ = centred(error)
     return error - jnp.clip(error, -chance, chance)
 
 
