@@ -294,3 +294,22 @@ def test_a_sparse_group_lasso_in_equal_units_takes_few_evaluations():
     )
     assert r.success
     assert r.nfev < 100
+
+
+@pytest.mark.parametrize(("dtype", "slack"), [("float64", 1e-5), ("float32", 0.02)])
+def test_a_weak_group_lasso_with_more_features_than_rows(dtype, slack):
+    rng, weight = np.random.default_rng(0), 0.003
+    features = rng.normal(size=(6, 60, 300))
+    y = rng.normal(features[..., :15] @ rng.normal(size=15))
+    prox = jaxgd.prox.group_lasso(weight, np.arange(300) // 5)
+
+    def solve(a, y):
+        return jaxgd.minimize(lambda w: jnp.mean((a @ w - y) ** 2) / 2, np.zeros(300), prox=prox)
+
+    r = jaxgd.batch(solve, dtype=dtype)(features, y)
+    assert r.success.all()
+    assert r.nfev.max() < 6000
+    groups, pulls = (np.reshape(a, (-1, 5)) for a in (r.x, -r.grad / weight))
+    sizes = np.linalg.norm(groups, axis=1)
+    assert_allclose(pulls[sizes > 0], groups[sizes > 0] / sizes[sizes > 0, None], atol=slack)
+    assert np.linalg.norm(pulls[sizes == 0], axis=1).max() <= 1 + slack

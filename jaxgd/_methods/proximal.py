@@ -60,7 +60,9 @@ class Proximal(Method):
         return State(one, metric, count, count, x, count, secant, unknown, no, guess)
 
     def accepts(self, task: Task, state: State, step: Step, scales: Scales) -> Array:
-        is_stable = state.rate * step.curvature <= 1.5 * dot(step.delta, step.delta / state.metric)
+        # After a long streak a stiff step is a zigzag, which momentum would keep up for ever.
+        most = jnp.where(state.streak > 20, 0.5, 1.5) * dot(step.delta, step.delta / state.metric)
+        is_stable = state.rate * step.curvature <= most
         hidden = noise_over(step.delta, step.before.value, scales, task.eps)
         usual = jnp.where(jnp.abs(step.rise) <= hidden, is_stable, step.rise < 0)
         is_lower = step.rise < -visible(step.before.value, scales, task.eps)
