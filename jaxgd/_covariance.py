@@ -37,10 +37,12 @@ def from_jacobian(model: Linearisation, free: Array, sigma: Array, eps: float) -
     return Errors(stderr, per_norm[:, None] * (sigma * inverse + amends))
 
 
-def normals_at(project: Callable[[Array], Array], x: Array, grad: Array) -> Array:
+def normals_at(project: Callable[[Array], Array], x: Array, grad: Array, norms: Array) -> Array:
     """Unit rows across the constraints that hold `x` against the gradient, and rows of zeros."""
-    outside = x - grad * (jnp.finfo(x.dtype).eps ** 0.35 * length(x) * reciprocal(length(grad)))
-    kept, directions = jnp.linalg.eigh(lax.stop_gradient(jax.jacrev(project)(outside)))
+    # A short step, and a stable one, or a leftover gradient would carry small units to a wall.
+    short = jnp.finfo(x.dtype).eps ** 0.35 * length(x) * reciprocal(length(grad))
+    outside = x - grad * jnp.minimum(short, 1 / dot(norms, norms))
+    kept, directions = jnp.linalg.eigh(lax.stop_gradient(jax.jacfwd(project)(outside)))
     return (directions * (kept < 0.5)).T
 
 

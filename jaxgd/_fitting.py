@@ -97,13 +97,6 @@ class Fitting:
         nowhere = jnp.zeros(len(end.x), bool)
         held = task.box.holds(x, end.grad) if task.box else nowhere
         at_bound = task.box.touches(x) & ~task.box.fixed if task.box else nowhere
-        prox, normals = self.settings.prox, None
-        if prox and prox.is_projection:
-            normals = _covariance.normals_at(lambda x: task.prox(x, 0.0), x, end.grad)
-            tied = jnp.sum(jnp.square(normals), axis=0)
-            at_bound |= tied > 1 - task.eps**0.5
-            # An equality saves a degree of freedom. A wall, like a bound, does not.
-            dof += jnp.round(jnp.sum(tied, where=~at_bound)).astype(dof.dtype)
         robust = objective.loss if isinstance(objective.loss, Robust) else None
         if model is None or robust:
             plain = Squares(objective.residual, Loss(), objective.traits) if robust else objective
@@ -111,6 +104,13 @@ class Fitting:
                 x, Box(jnp.where(held, x, -jnp.inf), jnp.where(held, x, jnp.inf)), careful=True
             ).model
         assert model is not None
+        prox, normals = self.settings.prox, None
+        if prox and prox.is_projection:
+            normals = _covariance.normals_at(lambda x: task.prox(x, 0.0), x, end.grad, model.norms)
+            tied = jnp.sum(jnp.square(normals), axis=0)
+            at_bound |= tied > 1 - task.eps**0.5
+            # An equality saves a degree of freedom. A wall, like a bound, does not.
+            dof += jnp.round(jnp.sum(tied, where=~at_bound)).astype(dof.dtype)
 
         known = self.known_noise
         sigma = (

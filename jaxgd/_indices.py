@@ -12,7 +12,7 @@ from jax import Array, lax
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, jaxpr_as_fun
 
 from ._data import Discrete
-from ._jaxpr import is_inexact, rewritten
+from ._jaxpr import equations, is_inexact, rewritten
 from ._moves import MOVES
 from ._trace import shape_of
 
@@ -31,6 +31,8 @@ def call_with_indices[T](
 
 def _inlined(closed: ClosedJaxpr) -> ClosedJaxpr:
     """With no inner `jit`, such as that of `jnp.take`."""
+    if any(eqn.primitive.name == "custom_vjp_call" for eqn in equations(closed.jaxpr)):
+        return closed  # `odeint` can be differentiated only inside its own
     flat = rewritten(lambda leaves: jaxpr_as_fun(closed)(*leaves))
     return jax.make_jaxpr(flat)(list(map(shape_of, closed.in_avals)))
 

@@ -121,12 +121,12 @@ def _as_kernel(call: Callable[[list[Any]], list[Array]], inputs: list[Any]) -> l
     return lax.optimization_barrier((outputs, carrier))[0]
 
 
-def rarely[T](is_needed: Array, redo: Callable[[Array], T], usual: T) -> T:
+def rarely[T](is_needed: Array, redo: Callable[[Any], T], usual: T) -> T:
     """A `cond` that under `vmap` neither runs both branches nor copies what the problems share.
 
     `redo` must use its argument, which is true, or XLA will hoist its work out of this loop.
     """
-    carry = is_needed, usual
+    carry: tuple[Array | bool, T] = is_needed, usual
     return lax.while_loop(lambda carry: carry[0], lambda carry: (False, redo(carry[0])), carry)[1]
 
 

@@ -200,3 +200,14 @@ def test_compiled_derivative_of_a_band_in_a_float64_scope():
         slope = jax.jit(jax.grad(edge))(Y)
     way = np.cos(X) / 1000
     assert_allclose(np.asarray(slope) @ way, (edge(Y + way) - edge(Y - way)) / 2, rtol=1e-4)
+
+
+def test_a_far_wall_leaves_the_errors_of_small_units_alone():
+    def decay(p, t):
+        return p[0] * jnp.exp(-p[1] * t) + p[2]
+
+    t, start = np.linspace(0, 10, 60), [8e5, 0.5, 2e5]
+    y = np.random.default_rng(0).normal(1e6 * np.exp(-0.7 * t) + 1e5, 1e4)
+    positive = jaxgd.prox.projection(optax.projections.projection_non_negative)
+    f, free = fit(decay, t, y, start, prox=positive), fit(decay, t, y, start)
+    assert_allclose(f.stderr, free.stderr, rtol=1e-4)

@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 import scipy.optimize
 import scipy.stats
+from jax.experimental.ode import odeint
 from numpy.testing import assert_allclose
 from problems import START, TRUTH, X, line, noisy_peaks, peak, peak_numpy
 
@@ -592,3 +593,12 @@ def test_bounds_as_a_list_of_tuples_are_not_misread():
 def test_report_names_integers_that_were_not_fitted():
     f = fit(lambda p, x: p["a"] * (x - p["at"]), X, Y, {"a": 1, "at": np.array([3])})
     assert "p0['at'] holds integers" in repr(f)
+
+
+def test_a_model_that_indexes_and_solves_an_ode():
+    def model(p, x):
+        return p[x["curve"]] * odeint(lambda u, t: -p[3] * u, p[0] ** 0, x["t"])
+
+    x = {"curve": np.arange(30) % 3, "t": np.linspace(0, 2, 30)}
+    f = fit(model, x, (1 + x["curve"]) * np.exp(-x["t"] / 2), np.ones(4))
+    assert_allclose(f.params, [1, 2, 3, 0.5], rtol=1e-5)

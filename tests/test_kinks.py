@@ -91,3 +91,16 @@ def test_breakpoint_on_a_data_point(model, dtype, slack):
         for nearby in (t - 1e-3, t, t + 1e-3):
             (least,) = np.linalg.lstsq(np.c_[x**0, *terms(x, nearby)], row)[1]
             assert chi2 <= least * (1 + slack)
+
+
+def test_a_cusped_peak_that_starts_beyond_the_data_is_brought_back():
+    def peaks(p, x):
+        return sum(p[i] * jnp.exp(-jnp.abs(x - p[i + 1]) / p[i + 2]) for i in (0, 3))
+
+    x, truth, rng = np.linspace(0, 10, 50), np.array([3, 3, 1, 2, 6, 1.5]), np.random.default_rng(1)
+    y = rng.normal(peaks(truth, x), 0.15, (200, 50))
+    starts = truth * np.exp(0.3 * rng.normal(size=(200, 6)))
+    f = jaxgd.fit_many(peaks, x, y, jaxgd.each(starts))
+    is_right = f.chi2 < 2 * 0.15**2 * len(x)
+    assert is_right[starts[:, 4] > 10].any()
+    assert np.isfinite(f.stderr[f.success]).all()

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._linalg import reciprocal
+from .._linalg import dot, reciprocal
 from .._objective import Point
 from .._pytree import record, select
 from .._regression import Guess
@@ -18,8 +18,8 @@ from .._stopping import Scales
 from .._task import Task
 from . import bfgs
 from .base import Outcome, Proposal, Step
-from .lm_stopping import rounding_length
-from .revival import Reviving
+from .lm_stopping import independent, rounding_length
+from .revival import Reviving, search_of
 
 
 class State(NamedTuple):
@@ -55,8 +55,11 @@ class FollowingKinks(Reviving):
         if not isinstance(state, State):
             return super().propose(task, state, outcome)
         step, now, scales = outcome.step, outcome.now, outcome.scales
-        is_short = (step.curvature < now.value / 1000) & ~self.is_idle(task, step, scales)
-        begins = ~state.is_kinked & ~outcome.accepted & is_short & step.crosses_a_kink
+        scale = search_of(state.smooth).scale
+        is_short = dot(jnp.abs(step.delta), scale) < now.linearised.length / 10
+        is_short &= (step.curvature < now.value / 1000) & ~self.is_idle(task, step, scales)
+        is_due = ~state.is_kinked & ~outcome.accepted & is_short & step.crosses_a_kink
+        begins = lax.cond(is_due, lambda: _is_sound(task, now, scale), lambda: False)
 
         def smooth() -> tuple[State, Proposal]:
             inner, proposal = Reviving.propose(self, task, state.smooth, outcome)
@@ -66,17 +69,24 @@ class FollowingKinks(Reviving):
             first = Outcome(Step.between(now, now), now, begins, begins, scales)
             before = select(begins, (_handed_over(task, now), first), (state.kinked, outcome))
             inner, proposal = bfgs.BFGS().propose(task, *before)
-            return State(state.smooth, inner, jnp.bool_(True)), proposal
+            near = proposal.nearness.provided(_is_sound(task, now, scale))
+            stuck = proposal.stuck | proposal.nearness.settled
+            return State(state.smooth, inner, jnp.bool_(True)), Proposal(proposal.x, near, stuck)
 
         return lax.cond(state.is_kinked | begins, kinked, smooth)
 
 
+def _is_sound(task: Task, now: Point, scale: Array) -> Array:
+    """Whether each parameter has an effect of its own. BFGS would accept a plateau or a runaway."""
+    tolerance = task.eps**0.4
+    has_effect = independent(now, tolerance) & (now.linearised.norms > tolerance * scale)
+    return jnp.all(has_effect | (task.box.holds(now.x, now.grad) if task.box else False))
+
+
 def _handed_over(task: Task, now: Point) -> bfgs.State:
-    """BFGS with the Gauss-Newton model, and a diagonal one where that has dropped a column."""
+    """BFGS with the Gauss-Newton model, and a diagonal one for the parameters that bounds hold."""
     _, norms, factor = now.linearised
     widths, dropped = reciprocal(norms), jnp.all(factor.inverse == 0, axis=0)
     root = widths[:, None] * jnp.where(dropped & jnp.eye(len(norms), dtype=bool), 1, factor.inverse)
-    state = bfgs.State.at(
-        task, now.x, Guess(jnp.where(norms > 0, widths, 1), jnp.ones_like(now.value))
-    )
-    return state._replace(root=root, scaled=jnp.bool_(True))
+    guess = Guess(jnp.where(norms > 0, widths, 1), jnp.ones_like(now.value))
+    return bfgs.State.at(task, now.x, guess)._replace(root=root, scaled=jnp.bool_(True))

@@ -43,6 +43,10 @@ class State(NamedTuple):
     revivals: Array
 
 
+def search_of(state: State | lm.State) -> lm.State:
+    return state.search if isinstance(state, State) else state
+
+
 @record
 class Reviving(lm.LevenbergMarquardt):
     residuals: int = static(default=1)
