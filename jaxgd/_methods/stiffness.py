@@ -9,7 +9,7 @@ import math
 import jax.numpy as jnp
 from jax import Array
 
-from .._linalg import length
+from .._linalg import centred, length
 from .._pytree import select
 from .._stopping import noise
 from .._task import Task
@@ -56,9 +56,9 @@ def _drift(task: Task, step: Step) -> Array:
 def factors(task: Task, rates: Array, stiffness: Array, step: Step, steps: Array) -> Array:
     """For the rates. Only what chance does not explain, or a well-scaled run would be slower."""
     chance = 1 + (2 + 2 * math.log(len(rates))) / jnp.maximum(steps, 1).astype(rates.dtype)
-    load = stiffness * rates
+    log_load, _ = centred(jnp.log(stiffness * rates))  # an unknown one counts as typical
     # A raised load stays well below the stiffest, or it would cut the rate of all the others.
-    wanted = jnp.where(load > 0, load.max() / load / jnp.exp(2 * chance), 1)
+    wanted = jnp.exp(log_load.max() - log_load - 2 * chance)
     # The bound is far too low for a variable with little to do, so its slope must also lag.
     moved = jnp.abs(step.delta) + task.eps * jnp.abs(step.trial.x)
     lag = moved / (rates * jnp.abs(step.trial.grad - step.before.grad))
