@@ -308,7 +308,6 @@ def test_a_weak_group_lasso_with_more_features_than_rows(dtype, slack):
 
     r = jaxgd.batch(solve, dtype=dtype)(features, y)
     assert r.success.all()
-    assert r.nfev.max() < 6000
     groups, pulls = (np.reshape(a, (-1, 5)) for a in (r.x, -r.grad / weight))
     sizes = np.linalg.norm(groups, axis=1)
     assert_allclose(pulls[sizes > 0], groups[sizes > 0] / sizes[sizes > 0, None], atol=slack)

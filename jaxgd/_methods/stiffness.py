@@ -9,12 +9,13 @@ import math
 import jax.numpy as jnp
 from jax import Array
 
-from .._linalg import centred, length
+from .._linalg import length
 from .._pytree import select
 from .._stopping import noise
 from .._task import Task
 from .base import Outcome, Step
 from .secant import is_lost_in_rounding
+from .units import beyond
 
 
 def observed(task: Task, stiffness: Array, rates: Array, outcome: Outcome) -> Array:
@@ -56,12 +57,12 @@ def _drift(task: Task, step: Step) -> Array:
 def factors(task: Task, rates: Array, stiffness: Array, step: Step, steps: Array) -> Array:
     """For the rates. Only what chance does not explain, or a well-scaled run would be slower."""
     chance = 1 + (2 + 2 * math.log(len(rates))) / jnp.maximum(steps, 1).astype(rates.dtype)
-    log_load, _ = centred(jnp.log(stiffness * rates))  # an unknown one counts as typical
-    # A raised load stays well below the stiffest, or it would cut the rate of all the others.
-    wanted = jnp.exp(log_load.max() - log_load - 2 * chance)
+    load = stiffness * rates
+    wanted = jnp.exp(beyond(chance, -jnp.log(load)))
     # The bound is far too low for a variable with little to do, so its slope must also lag.
     moved = jnp.abs(step.delta) + task.eps * jnp.abs(step.trial.x)
     lag = moved / (rates * jnp.abs(step.trial.grad - step.before.grad))
     # Far from a parabola, one variable's gain would hide that the others are sent astray.
     most = jnp.where(_drift(task, step) > 0.05, 1, jnp.fmin(jnp.maximum(lag / 10, 1), 4))
-    return jnp.clip(wanted, 1, most)
+    # The stiffest variable keeps its step, so that the rate stays right.
+    return jnp.minimum(wanted / wanted[jnp.argmax(load)], most)

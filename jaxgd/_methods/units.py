@@ -42,10 +42,10 @@ class Tally(NamedTuple):
     def factors(self, diagonal: Array, rounding: Array) -> tuple[Array, Array]:
         """Those that take the diagonal to each variable's ratio of s to y, and cautious ones."""
         moved = self.moved + self.weight * rounding * rounding  # which hides a step far too short
-        error, _ = centred(jnp.log(jnp.sqrt(moved) / jnp.sqrt(self.changed) / diagonal))
+        error = jnp.log(jnp.sqrt(moved) / jnp.sqrt(self.changed) / diagonal)
         # Chance puts the worst of n variables this far out.
         chance = 0.1 + math.log(len(error)) / jnp.minimum(self.pairs, 10).astype(error.dtype)
-        full, cautious = jnp.exp(error), jnp.exp(error - jnp.clip(error, -chance, chance))
+        full, cautious = jnp.exp(beyond(0, error)), jnp.exp(beyond(chance, error))
         return jnp.clip(full, 1e-10, 1e10), jnp.clip(cautious, 0.01, 100)
 
 
@@ -93,6 +93,12 @@ class Units(NamedTuple):
         last = self.diagonal
         diagonal = lax.cond(has_lagged, lambda: jnp.maximum(last, guess()), lambda: last)
         return self._replace(diagonal=diagonal, are_mixed=self.are_mixed | has_lagged)
+
+
+def beyond(chance: Array | float, error: Array) -> Array:
+    """By how much more than `chance` each error differs from their mean, or 0 if it is unknown."""
+    error, _ = centred(error)
+    return error - jnp.clip(error, -chance, chance)
 
 
 def guessed_inverse(outcome: Outcome, peak: Array) -> Array:
