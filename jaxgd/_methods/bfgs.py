@@ -190,7 +190,7 @@ def _is_null_step(search: Search, outcome: Outcome) -> Array:
     """Whether to learn from a rejected step, and start the next from the same point.
 
     A search closes in on a kink, and its short steps collapse H far from the minimum. The long
-    step shrinks H gently (after Guo and Lewis).
+    step shrinks H gently.
     """
     # This takes a tenth off the determinant of H, so such steps cannot go on for ever.
     has_turned = outcome.step.end_slope > -outcome.step.slope / 10
