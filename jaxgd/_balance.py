@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ._linalg import reciprocal
+from ._linalg import length, reciprocal
 
 type Linear = Callable[[Array], Array]
 
@@ -41,3 +41,10 @@ def estimated_row_norms(times: Linear, weights: Array) -> Array:
         return jnp.hypot(total, times(weights * signs))
 
     return lax.fori_loop(0, _PROBES, add, jnp.zeros_like(weights)) / _PROBES**0.5
+
+
+def inverse_curvature(hessian_times: Linear, like: Array, held: Array | bool = False) -> Array:
+    """Roughly, among the variables that are not `held`; 1 if there is none."""
+    probe = jnp.where(held, 0, jnp.cos(jnp.arange(len(like), dtype=like.dtype)))
+    rate = length(probe) / length(jnp.where(held, 0, hessian_times(probe)))
+    return jnp.where(jnp.isfinite(rate) & (rate > 0), rate, 1)

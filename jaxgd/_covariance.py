@@ -1,6 +1,5 @@
 """Error bars: from a fit's Jacobian, or from the Hessian of a negative log-likelihood."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -8,7 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from ._linalg import dot, length, norm, reciprocal
+from ._constraint import Constraint
+from ._linalg import Factor, dot, norm, qr, reciprocal
 from ._objective import Linearisation, Objective
 
 
@@ -22,9 +22,15 @@ class Errors(NamedTuple):
     """
 
 
-def from_jacobian(model: Linearisation, free: Array, sigma: Array, eps: float) -> Errors:
-    """The errors of sigma² (JᵀJ)⁻¹: infinite for a parameter that takes part in a dependence."""
+def from_jacobian(
+    model: Linearisation, free: Array, sigma: Array, eps: float, spread: Array | None = None
+) -> Errors:
+    """The errors of sigma² (JᵀJ)⁻¹: infinite for a parameter that takes part in a dependence.
+
+    A `spread` takes the place of R⁻¹ as the root of that inverse.
+    """
     r, inverse, _ = model.factor
+    spread = inverse if spread is None else spread
     eye = jnp.eye(len(free), dtype=r.dtype)
     dropped = free & (jnp.sum(jnp.abs(inverse), axis=0) == 0)
     # Column k of R⁻¹R says which of the kept columns add up to column k.
@@ -32,27 +38,26 @@ def from_jacobian(model: Linearisation, free: Array, sigma: Array, eps: float) -
     mixture = jnp.where(dropped & (jnp.abs(mixture) > eps**0.5), mixture, 0)
     undetermined = jnp.sum(jnp.abs(mixture), axis=1) > 0
     per_norm = reciprocal(model.norms)
-    stderr = jnp.where(undetermined, jnp.inf, sigma * per_norm * norm(inverse))
+    stderr = jnp.where(undetermined, jnp.inf, sigma * per_norm * norm(spread))
     amends = jnp.where(dropped[:, None], 0, mixture * model.norms)
-    return Errors(stderr, per_norm[:, None] * (sigma * inverse + amends))
+    return Errors(stderr, per_norm[:, None] * (sigma * spread + amends))
 
 
-def normals_at(project: Callable[[Array], Array], x: Array, grad: Array, norms: Array) -> Array:
-    """Unit rows across the constraints that hold `x` against the gradient, and rows of zeros."""
-    # A short step, and a stable one, or a leftover gradient would carry small units to a wall.
-    short = jnp.finfo(x.dtype).eps ** 0.35 * length(x) * reciprocal(length(grad))
-    outside = x - grad * jnp.minimum(short, 1 / dot(norms, norms))
-    kept, directions = jnp.linalg.eigh(lax.stop_gradient(jax.jacfwd(project)(outside)))
-    return (directions * (kept < 0.5)).T
+def from_constrained_jacobian(
+    model: Linearisation, constraint: Constraint, sigma: Array, eps: float
+) -> Errors:
+    """The errors of sigma² G⁻¹HG⁻¹, with H = JᵀJ along the set and G = H plus the set's springs."""
 
+    def factored(columns: Array) -> Factor:
+        return qr(jnp.pad(columns, ((0, 1), (0, 0))), eps * len(columns))
 
-def along_constraints(errors: Errors, normals: Array) -> Errors:
-    """The errors given that no parameter moves along these `normals`."""
-    stderr, root = errors
-    across = dot(normals, root)
-    across *= reciprocal(norm(across))[:, None]
-    root -= dot(root, dot(jnp.linalg.pinv(across), across))
-    return Errors(jnp.where(jnp.isfinite(stderr), norm(root), stderr), root)
+    jacobian = dot(model.factor.r * model.norms, constraint.along)
+    columns = jnp.vstack([jacobian, constraint.springs]).T
+    norms = norm(columns)
+    factor = factored(columns * reciprocal(norms)[:, None])
+    share = factored(dot(jacobian * reciprocal(norms), factor.inverse).T).r
+    model = Linearisation(model.length, norms, factor)
+    return from_jacobian(model, ~constraint.walls, sigma, eps, dot(factor.inverse, share.T))
 
 
 def propagate(errors: Errors, gradients: Array) -> Array:
@@ -93,6 +98,19 @@ def from_likelihood(objective: Objective, x: Array, free: Array) -> Errors:
     undetermined = jnp.sum(jnp.where(flat, jnp.abs(vectors), 0), axis=1) > eps**0.25
     stderr = jnp.where(undetermined, jnp.inf, norm(root))
     return Errors(jnp.where(curvatures.min() >= -(eps**0.4), stderr, jnp.nan), root)
+
+
+def from_constrained_likelihood(objective: Objective, x: Array, constraint: Constraint) -> Errors:
+    """As `from_likelihood`, for the likelihood on the set."""
+    origin, (along, springs, _) = lax.stop_gradient(x), constraint
+
+    def on_the_set(u: Array) -> Array:
+        pull = dot(springs, u - origin)
+        return objective.value(origin + dot(along, u - origin)) + dot(pull, pull) / 2
+
+    stderr, root = from_likelihood(Objective(on_the_set, objective.traits), x, ~constraint.walls)
+    root = dot(along, root)
+    return Errors(jnp.where(jnp.isfinite(stderr), norm(root), stderr), root)
 
 
 def _steady_hessian(objective: Objective, x: Array, free: Array) -> tuple[Array, Array, Array]:

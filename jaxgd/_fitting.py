@@ -9,8 +9,9 @@ from jax import Array, lax
 
 from . import _covariance
 from ._bounds import Box
+from ._constraint import Constraint
 from ._gaps import clean_predictor
-from ._linalg import every, length
+from ._linalg import dot, every, length
 from ._losses import Loss, Poisson, Robust
 from ._objective import Point, Squares, Traits
 from ._observations import Observations
@@ -104,13 +105,13 @@ class Fitting:
                 x, Box(jnp.where(held, x, -jnp.inf), jnp.where(held, x, jnp.inf)), careful=True
             ).model
         assert model is not None
-        prox, normals = self.settings.prox, None
+        prox, constraint = self.settings.prox, None
         if prox and prox.is_projection:
-            normals = _covariance.normals_at(lambda x: task.prox(x, 0.0), x, end.grad, model.norms)
-            tied = jnp.sum(jnp.square(normals), axis=0)
-            at_bound |= tied > 1 - task.eps**0.5
+            rate = 1 / dot(model.norms, model.norms)
+            constraint = Constraint.at(task.feasible, x, end.grad, rate)
+            at_bound |= constraint.walls
             # An equality saves a degree of freedom. A wall, like a bound, does not.
-            dof += jnp.round(jnp.sum(tied, where=~at_bound)).astype(dof.dtype)
+            dof += constraint.normals - jnp.sum(at_bound, dtype=dof.dtype)
 
         known = self.known_noise
         sigma = (
@@ -120,9 +121,10 @@ class Fitting:
         )
         if robust:
             sigma = robust.sigma(objective.residual(x), self.data.present(), dof, known)
-        stderr, root = _covariance.from_jacobian(model, ~held, sigma, task.eps)
-        if normals is not None:
-            stderr, root = _covariance.along_constraints(_covariance.Errors(stderr, root), normals)
+        if constraint is None:
+            stderr, root = _covariance.from_jacobian(model, ~held, sigma, task.eps)
+        else:
+            stderr, root = _covariance.from_constrained_jacobian(model, constraint, sigma, task.eps)
         stderr = jnp.where(held, 0, jnp.where(known | (dof > 0), stderr, jnp.inf))
         converged = status == Status.CONVERGED
         stderr = jnp.where(at_bound | ~converged, jnp.nan, stderr)

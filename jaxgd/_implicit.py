@@ -16,7 +16,7 @@ from jax.scipy.sparse.linalg import cg
 from jax.tree_util import PyTreeDef
 from jax.typing import ArrayLike
 
-from ._balance import Linear, estimated_row_norms, stiffness
+from ._balance import Linear, estimated_row_norms, inverse_curvature, stiffness
 from ._jaxpr import is_inexact
 from ._linalg import dot, length, norm, reciprocal
 from ._loop import Solution
@@ -45,7 +45,8 @@ def tangent(
     grad = lax.stop_gradient(layout.flatten(solution.grad))
     hessian_times = task.objective.hessian_times(x)
     held = task.box.holds(x, grad) if task.box else jnp.zeros(len(x), bool)
-    rate = lax.stop_gradient(_rate(task, held, hessian_times))
+    # Any t gives the same derivative. This one loses the fewest digits.
+    rate = lax.stop_gradient(inverse_curvature(hessian_times, x, held))
 
     def project(task: Task, point: Array) -> Array:
         point = task.prox(point, rate)
@@ -114,13 +115,6 @@ def _is_smooth(
     step = solve(lax.stop_gradient(push))
     is_short = length(step) <= task.eps**0.4 * (length(x) + length(task.start))
     return is_short | (jnp.abs(dot(step, push)) / rate <= task.eps**0.25 * jnp.abs(value))
-
-
-def _rate(task: Task, held: Array, hessian_times: Linear) -> Array:
-    """Any t gives the same derivative. One near the inverse curvature loses the fewest digits."""
-    probe = jnp.where(held, 0, jnp.cos(jnp.arange(len(held), dtype=task.start.dtype)))
-    rate = length(probe) / length(jnp.where(held, 0, hessian_times(probe)))
-    return jnp.where(jnp.isfinite(rate) & (rate > 0), rate, 1)
 
 
 def _dense(system: Linear, x: Array, eps: float) -> tuple[Linear, Linear, Array]:

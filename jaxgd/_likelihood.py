@@ -9,6 +9,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from . import _covariance, _precision
+from ._balance import inverse_curvature
+from ._constraint import Constraint
 from ._limits import require_memory
 from ._linalg import dot, norm
 from ._minimize import trace_objective
@@ -17,7 +19,10 @@ from ._params import Layout, Parameters, is_parameter, names
 from ._precision import Precision
 from ._pytree import PyTree, record, static
 from ._result import Result
+from ._settings import trace_prox
+from ._task import TracedProx
 from ._trace import Traced
+from .prox import Prox
 
 
 @record
@@ -34,13 +39,15 @@ def covariance(
     r: Result,
     args: Any = (),
     *,
+    prox: Prox | None = None,
     dtype: Any = None,
 ) -> Covariance:
     """The covariance (∇²fun)⁻¹ at `r.x`, where `fun(x, *args)` is a negative log-likelihood.
 
     As in `fit`, `stderr` is inf for a parameter that the likelihood does not determine, 0 for one
-    that was fixed, and NaN for one on a bound or if the run failed. It is NaN too if a `prox` held
-    `r.x` over one standard error from the minimum.
+    that was fixed, and NaN for one on a bound or if the run failed. It is NaN too if a penalty held
+    `r.x` over one standard error from the minimum. If `r` was found under a projection, pass that
+    as `prox`, and the errors are those of the likelihood on its set.
 
     >>> import jax.numpy as jnp, numpy as np, jaxgd
     >>> counts = np.array([3, 5, 4, 4])
@@ -53,21 +60,23 @@ def covariance(
         raise TypeError(f"r must be the Result of a minimisation, not {type(r).__name__}")
     if jnp.ndim(r.status):
         raise ValueError("r is a batch of results: call covariance inside the mapped function")
+    if r.constrained and prox is None:
+        raise ValueError("r was found under a projection, which shapes its errors: pass it as prox")
 
     def build(precision: Precision) -> tuple[Any, Parameters]:
         point = Parameters(r.x, "r.x", precision)
         n, itemsize = point.layout.size, point.layout.dtype.itemsize
         require_memory(4 * n * n * itemsize, f"r: the covariance of {n:,} variables", "Fit fewer.")
-        return trace_objective(
-            fun, point, args, precision, r.aux is not None, is_scalar=True
-        ), point
+        traced = trace_objective(fun, point, args, precision, r.aux is not None, is_scalar=True)
+        return (*traced, trace_prox(prox, point, limited=False)), point
 
-    precision, (traced, arrays), point = _precision.prepare(build, r.x, args, dtype)
+    precision, (traced, arrays, traced_prox), point = _precision.prepare(build, r.x, args, dtype)
     with precision.scope():
         stderr, cov = precision.deliver(
             _errors(
                 traced,
                 arrays,
+                traced_prox,
                 point.leaves,
                 _of_parameters(r.grad, point),
                 [_of_parameters(tree, point) for tree in (r.fixed, r.at_bound)],
@@ -92,6 +101,7 @@ def _of_parameters(tree: PyTree, point: Parameters) -> list[Any]:
 def _errors(
     fun: Traced,
     args: list[Any],
+    prox: TracedProx | None,
     leaves: list[Array],
     grad: list[Array],
     constrained: Any,
@@ -103,9 +113,16 @@ def _errors(
         lambda x: fun(layout.unflatten(x), args)[0].astype(x.dtype), Traits.of(fun, layout)
     )
     fixed, at_bound = (layout.flatten(masks) != 0 for masks in constrained)
+    slope = layout.flatten(grad)
+    if prox and prox.is_projection:
+        rate = inverse_curvature(objective.hessian_times(x), x)
+        constraint = Constraint.at(lambda x: prox(layout, x, 0.0), x, slope, rate)
+        at_bound = constraint.walls
+        stderr, root = _covariance.from_constrained_likelihood(objective, x, constraint)
+    else:
+        stderr, root = _covariance.from_likelihood(objective, x, ~(fixed | at_bound))
     free = ~(fixed | at_bound)
-    stderr, root = _covariance.from_likelihood(objective, x, free)
-    # Under a prox the gradient need not vanish, and the Hessian then says little about the errors.
-    is_minimum = norm(dot(jnp.where(free, layout.flatten(grad), 0), root)) < 1
+    # Under a penalty the gradient need not vanish, and the Hessian then says little about errors.
+    is_minimum = norm(dot(jnp.where(free, slope, 0), root)) < 1
     stderr = jnp.where(at_bound | ~(success & is_minimum), jnp.nan, jnp.where(fixed, 0, stderr))
     return layout.unflatten(stderr), _covariance.matrix(stderr, root * free[:, None])

@@ -173,7 +173,8 @@ def _solve_function(
     precision, job, start = _precision.prepare(build, x0, args, dtype)
 
     def present(solution: Solution) -> Result:
-        return as_result(precision.deliver(solution), start.join, job.settings.method.name)
+        name = job.settings.method.name
+        return as_result(precision.deliver(solution), start.join, name, options.prox)
 
     with precision.scope():
         result = present(_settings.run(job, progress, callback, present))
@@ -251,7 +252,9 @@ def _as_residuals(tree: PyTree) -> Array:
     return jnp.concatenate(pieces)
 
 
-def as_result(solution: Solution, join: Callable[..., PyTree], method: str) -> Result:
+def as_result(
+    solution: Solution, join: Callable[..., PyTree], method: str, prox: Prox | None = None
+) -> Result:
     return Result(
         x=join(solution.x),
         fun=solution.fun,
@@ -266,4 +269,5 @@ def as_result(solution: Solution, join: Callable[..., PyTree], method: str) -> R
         fixed=solution.fixed and join(solution.fixed),
         oscillation=solution.oscillation,
         method=method,
+        constrained=prox is not None and prox.is_projection and not prox.is_separable,
     )

@@ -147,7 +147,9 @@ def multistart(
     runs = run_rows(traced, points, 1, precision, progress)
     with precision.scope():
         best = _best(runs) if is_traced(runs) else _best_on_host(runs, precision)
-        result, every_run = (as_result(s, one.join, job.settings.method.name) for s in (best, runs))
+        result, every_run = (
+            as_result(s, one.join, job.settings.method.name, prox) for s in (best, runs)
+        )
     search = MultistartResult(**vars(result), starts=one.join(points), runs=every_run, job=job)
     _settings.warn_if_failed(search, max_steps)
     return search

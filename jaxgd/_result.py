@@ -43,6 +43,7 @@ class Result:
         oscillation: For a fixed-rate method, the share of recent steps that reversed the
             gradient. NaN for other methods.
         method: The name of the method that ran.
+        constrained: Whether a `projection` tied the variables together, as a box does not.
     """
 
     x: PyTree
@@ -58,6 +59,7 @@ class Result:
     fixed: PyTree
     oscillation: Array
     method: str = static()
+    constrained: bool = static(default=False, kw_only=True)
 
     @property
     def message(self) -> str:

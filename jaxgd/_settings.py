@@ -52,7 +52,7 @@ def configure[J: Job](
             raise ValueError(f"tol must be None or a number that is not negative, not {tol!r}")
         tol = tol.astype(dtype) if is_traced(tol) else np.asarray(tol, dtype)
     limits = read_limits(options.bounds, options.fixed, start, pairs=not residuals)
-    prox = _trace_prox(options.prox, start, limits is not None)
+    prox = trace_prox(options.prox, start, limits is not None)
     settings = Settings(
         np.True_, start.leaves, limits, prox, None, tol, np.int32(0), start.layout, 0
     )
@@ -86,7 +86,7 @@ def whole_number(value: Any, name: str, least: int) -> int:
     return int(value)
 
 
-def _trace_prox(prox: Prox | None, start: Parameters, limited: bool) -> TracedProx | None:
+def trace_prox(prox: Prox | None, start: Parameters, limited: bool) -> TracedProx | None:
     if prox is None:
         return None
     if not isinstance(prox, Prox):

@@ -23,6 +23,10 @@ class TracedProx:
     penalty: Traced
     is_projection: bool = static()
 
+    def __call__(self, layout: Layout, x: Array, step: Array | float) -> Array:
+        steps = layout.unflatten(jnp.full_like(x, step))
+        return layout.flatten(self.apply(layout.unflatten(x), steps))
+
 
 @record
 class Settings:
@@ -83,11 +87,8 @@ class Task:
         return self.objective.traits.eps
 
     def prox(self, x: Array, step: Array | float) -> Array:
-        layout, prox = self.settings.layout, self.settings.prox
-        if prox is None:
-            return x
-        steps = layout.unflatten(jnp.full_like(x, step))
-        return layout.flatten(prox.apply(layout.unflatten(x), steps))
+        prox = self.settings.prox
+        return prox(self.settings.layout, x, step) if prox else x
 
     @property
     def movable(self) -> Array:

@@ -3,7 +3,6 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 import pytest
 import scipy.optimize
 import scipy.stats
@@ -170,28 +169,6 @@ def test_poisson_errors_where_nearly_every_bin_is_empty():
     assert_allclose([f.params, f.stderr], np.array([20, 20**0.5]) / len(counts), rtol=1e-4)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float64"])
-def test_fractions_on_a_simplex_have_the_errors_of_a_fit_that_spells_it_out(dtype):
-    spectra = np.exp(-((X[:, None] - np.quantile(X, [0.2, 0.5, 0.8])) ** 2)) * [1, 0.1, 1]
-    y = np.random.default_rng(0).normal(spectra @ [0.4, 0.6, -0.05], 0.01)
-    simplex = jaxgd.prox.projection(optax.projections.projection_simplex)
-    known = {"sigma": 0.01, "absolute_sigma": True}
-    f = fit(lambda p, a: a @ p, spectra, y, [0.3, 0.3, 0.4], prox=simplex, dtype=dtype, **known)
-    one = fit(lambda p, a: p * a[:, 0] + (1 - p) * a[:, 1], spectra, y, 0.5, **known)
-    assert (f.at_bound.tolist(), f.dof) == ([False, False, True], one.dof - 1)
-    assert_allclose(f.stderr, [one.stderr, one.stderr, np.nan], rtol=1e-3)
-    assert_allclose(f.band(spectra), one.band(spectra), atol=1e-4)
-
-
-@pytest.mark.parametrize("slope", [-1, 1])
-def test_a_projection_onto_a_box_gives_the_errors_of_bounds(slope):
-    y = np.random.default_rng(0).normal(20 + slope * X)
-    positive = jaxgd.prox.projection(optax.projections.projection_non_negative)
-    f, g = fit(line, X, y, [1, 1], prox=positive), fit(line, X, y, [1, 1], bounds=(0, None))
-    assert (f.at_bound.tolist(), f.dof) == (g.at_bound.tolist(), g.dof)
-    assert_allclose(f.stderr, g.stderr, rtol=1e-5)
-
-
 def test_compiled_derivative_of_a_band_in_a_float64_scope():
     def edge(y):
         return fit(line, X, y, [1, 1]).band(X)[0][3]
@@ -200,14 +177,3 @@ def test_compiled_derivative_of_a_band_in_a_float64_scope():
         slope = jax.jit(jax.grad(edge))(Y)
     way = np.cos(X) / 1000
     assert_allclose(np.asarray(slope) @ way, (edge(Y + way) - edge(Y - way)) / 2, rtol=1e-4)
-
-
-def test_a_far_wall_leaves_the_errors_of_small_units_alone():
-    def decay(p, t):
-        return p[0] * jnp.exp(-p[1] * t) + p[2]
-
-    t, start = np.linspace(0, 10, 60), [8e5, 0.5, 2e5]
-    y = np.random.default_rng(0).normal(1e6 * np.exp(-0.7 * t) + 1e5, 1e4)
-    positive = jaxgd.prox.projection(optax.projections.projection_non_negative)
-    f, free = fit(decay, t, y, start, prox=positive), fit(decay, t, y, start)
-    assert_allclose(f.stderr, free.stderr, rtol=1e-4)

@@ -1,0 +1,112 @@
+"""Error bars under a projection, against fits that spell the constraint out, and scatter."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from optax import projections
+from problems import X, line
+
+import jaxgd
+from jaxgd import fit
+from jaxgd.prox import projection
+
+both_precisions = pytest.mark.parametrize("dtype", ["float32", "float64"])
+
+
+@both_precisions
+def test_fractions_on_a_simplex_have_the_errors_of_a_fit_that_spells_it_out(dtype):
+    spectra = np.exp(-((X[:, None] - np.quantile(X, [0.2, 0.5, 0.8])) ** 2)) * [1, 0.1, 1]
+    y = np.random.default_rng(0).normal(spectra @ [0.4, 0.6, -0.05], 0.01)
+    simplex = projection(projections.projection_simplex)
+    known = {"sigma": 0.01, "absolute_sigma": True}
+    f = fit(lambda p, a: a @ p, spectra, y, [0.3, 0.3, 0.4], prox=simplex, dtype=dtype, **known)
+    one = fit(lambda p, a: p * a[:, 0] + (1 - p) * a[:, 1], spectra, y, 0.5, **known)
+    assert (f.at_bound.tolist(), f.dof) == ([False, False, True], one.dof - 1)
+    assert_allclose(f.stderr, [one.stderr, one.stderr, np.nan], rtol=1e-3)
+    assert_allclose(f.band(spectra), one.band(spectra), atol=1e-4)
+
+
+@pytest.mark.parametrize("slope", [-1, 1])
+def test_a_projection_onto_a_box_gives_the_errors_of_bounds(slope):
+    y = np.random.default_rng(0).normal(20 + slope * X)
+    positive = projection(projections.projection_non_negative)
+    f, g = fit(line, X, y, [1, 1], prox=positive), fit(line, X, y, [1, 1], bounds=(0, None))
+    assert (f.at_bound.tolist(), f.dof) == (g.at_bound.tolist(), g.dof)
+    assert_allclose(f.stderr, g.stderr, rtol=1e-5)
+
+
+def test_a_far_wall_leaves_the_errors_of_small_units_alone():
+    def decay(p, t):
+        return p[0] * jnp.exp(-p[1] * t) + p[2]
+
+    t, start = np.linspace(0, 10, 60), [8e5, 0.5, 2e5]
+    y = np.random.default_rng(0).normal(1e6 * np.exp(-0.7 * t) + 1e5, 1e4)
+    positive = projection(projections.projection_non_negative)
+    f, free = fit(decay, t, y, start, prox=positive), fit(decay, t, y, start)
+    assert_allclose(f.stderr, free.stderr, rtol=1e-4)
+
+
+@both_precisions
+@pytest.mark.parametrize("radius", [0.1, 0.5, 5.0])
+def test_errors_on_a_ball_match_the_scatter(radius, dtype):
+    rng = np.random.default_rng(0)
+    a = rng.normal(size=(40, 3)) * [1, 2, 0.5]
+    y = rng.normal(a @ [0.4, 0.3, 0.5], 0.05, (2000, 40))
+    options = {"sigma": 0.05, "absolute_sigma": True, "dtype": dtype}
+    ball = projection(projections.projection_l2_ball, radius)
+    f = jaxgd.fit_many(lambda p, a: a @ p, a, y, np.zeros(3), prox=ball, **options)
+    assert f.success.all()
+    assert_allclose(np.median(f.stderr, axis=0), np.std(f.params, axis=0), rtol=0.05)
+
+
+@both_precisions
+@pytest.mark.parametrize("groups", [4, 40])
+def test_effects_that_add_up_to_zero_have_the_errors_of_a_one_way_anova(groups, dtype):
+    def centre(p):
+        return p | {"effect": p["effect"] - p["effect"].mean()}
+
+    def model(p, group):
+        return p["mean"] + p["effect"][group]
+
+    group = np.repeat(np.arange(groups), 5)
+    y = np.random.default_rng(0).normal(3 + np.sin(group))
+    start = {"mean": 0.0, "effect": np.zeros(groups), "unused": 1.0}
+    f = fit(model, group, y, start, prox=projection(centre), dtype=dtype)
+    variance = y.reshape(groups, 5).var(axis=1, ddof=1).mean()
+    assert f.stderr["unused"] == np.inf
+    assert f.dof == 4 * groups - 1
+    variance *= 4 * groups / f.dof
+    assert_allclose(f.stderr["mean"] ** 2, variance / len(y), rtol=1e-3)
+    assert_allclose(f.stderr["effect"] ** 2, variance / 5 * (1 - 1 / groups), rtol=1e-3)
+    assert np.isfinite(f.band(group)).all()
+
+
+@both_precisions
+def test_covariance_on_a_simplex_is_that_of_a_multinomial(dtype):
+    counts = np.array([20.0, 50, 130, 0])
+
+    def nll(p):
+        return -jnp.sum(counts[:3] * jnp.log(p[:3]))
+
+    simplex = projection(projections.projection_simplex)
+    r = jaxgd.minimize(nll, np.full(4, 0.25), prox=simplex, dtype=dtype)
+    c, p = jaxgd.covariance(nll, r, prox=simplex, dtype=dtype), counts[:3] / 200
+    assert_allclose(c.cov[:3, :3], (np.diag(p) - np.outer(p, p)) / 200, rtol=2e-3)
+    assert np.isnan(c.stderr[3])
+    with pytest.raises(ValueError, match="pass it as prox"):
+        jaxgd.covariance(nll, r)
+
+
+def test_covariance_of_a_direction_comes_from_the_curve_of_the_sphere():
+    def errors(total):
+        def nll(direction):
+            return -direction @ total
+
+        ball = projection(projections.projection_l2_ball)
+        return jaxgd.covariance(nll, jaxgd.minimize(nll, jnp.zeros(3), prox=ball), prox=ball).cov
+
+    mean = np.array([2, 1, 2]) / 3
+    expected = (np.eye(3) - np.outer(mean, mean)) / 400  # von Mises and Fisher's
+    assert_allclose(jax.jit(errors)(400 * mean), expected, rtol=0.02)
