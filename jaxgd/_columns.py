@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
+from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
 from ._asymptotes import mended_sum
 from ._jaxpr import bind
@@ -41,15 +41,15 @@ def value_and_columns(
     return value, jax.vmap(column)(jnp.eye(len(x), dtype=x.dtype))
 
 
-def _push(linear: ClosedJaxpr, unit: Any, zero_wins: bool, has_limits: bool) -> Any:
+def _push(linear: Jaxpr, unit: Any, zero_wins: bool, has_limits: bool) -> Any:
     """Evaluate a linear map, with None for a tangent that is known to be zero."""
-    constants = dict(zip(linear.jaxpr.constvars, linear.consts))
-    tangents: dict[Any, Any] = {linear.jaxpr.invars[0]: unit}
+    constants = dict(zip(linear.constvars, linear.consts))
+    tangents: dict[Any, Any] = {linear.invars[0]: unit}
 
     def read(atom: Any) -> Any:
         return atom.val if isinstance(atom, Literal) else tangents.get(atom, constants.get(atom))
 
-    for eqn in linear.jaxpr.eqns:
+    for eqn in linear.eqns:
         operands = list(map(read, eqn.invars))
         moving = [read(a) for a in eqn.invars if not isinstance(a, Literal) and a in tangents]
         if not moving:
@@ -62,7 +62,7 @@ def _push(linear: ClosedJaxpr, unit: Any, zero_wins: bool, has_limits: bool) -> 
             tangents[eqn.outvars[0]] = mended_sum(eqn, operands)
         else:
             tangents.update(zip(eqn.outvars, _apply(eqn, operands)))
-    return read(linear.jaxpr.outvars[0])
+    return read(linear.outvars[0])
 
 
 def _apply(eqn: JaxprEqn, operands: list[Any]) -> list[Any]:

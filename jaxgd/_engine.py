@@ -53,7 +53,7 @@ def largest_in_tick(job: Job) -> int:
         runs = jax.vmap(lambda: _loop.start(task), axis_size=many)()
         return jax.vmap(functools.partial(_loop.tick, task))(runs)
 
-    eqns = _jaxpr.equations(jax.make_jaxpr(ticks)(job).jaxpr)
+    eqns = _jaxpr.equations(jax.make_jaxpr(ticks)(job))
     return max(_jaxpr.bytes_of(v) for eqn in eqns for v in eqn.outvars) // many
 
 

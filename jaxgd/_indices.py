@@ -9,12 +9,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, jaxpr_as_fun
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var, jaxpr_as_fun
 
 from ._data import Discrete
 from ._jaxpr import equations, is_inexact, rewritten
 from ._moves import MOVES
 from ._trace import shape_of
+
+_CALLS = "jit", "remat2", "scan"
 
 
 def call_with_indices[T](
@@ -22,33 +24,30 @@ def call_with_indices[T](
 ) -> T:
     """`fun(leaves)`, as these types. An index that is missing or out of range picks out NaN."""
     leaves = [jnp.nan_to_num(a, nan=2**30).astype(to) if to else a for a, to in zip(leaves, types)]
-    closed, shapes = jax.make_jaxpr(fun, return_shape=True)(leaves)
-    if _labels(_inlined(closed), types):
-        closed = _inlined(_unclamped(closed))
-        closed = _unwrapped(closed, _labels(closed, types))
-    return jax.tree.structure(shapes).unflatten(jaxpr_as_fun(closed)(*leaves))
+    jaxpr, shapes = jax.make_jaxpr(fun, return_shape=True)(leaves)
+    if int in types or any(map(_makes_integers, equations(jaxpr))):
+        checked = _inlined(_unclamped(jaxpr))
+        casts = [e for e in _indexing(checked) if _makes_integers(e) and _reads(e, checked.invars)]
+        labels = [v for v, to in zip(checked.invars, types) if to is int]
+        if labels := labels + [eqn.outvars[0] for eqn in casts]:
+            jaxpr = _unwrapped(checked, labels)
+    return jax.tree.structure(shapes).unflatten(jaxpr_as_fun(jaxpr)(*leaves))
 
 
-def _inlined(closed: ClosedJaxpr) -> ClosedJaxpr:
+def _makes_integers(eqn: JaxprEqn) -> bool:
+    return eqn.primitive.name == "convert_element_type" and eqn.outvars[0].aval.dtype.kind in "iu"
+
+
+def _inlined(jaxpr: Jaxpr) -> Jaxpr:
     """With no inner `jit`, such as that of `jnp.take`."""
-    if any(eqn.primitive.name == "custom_vjp_call" for eqn in equations(closed.jaxpr)):
-        return closed  # `odeint` can be differentiated only inside its own
-    flat = rewritten(lambda leaves: jaxpr_as_fun(closed)(*leaves))
-    return jax.make_jaxpr(flat)(list(map(shape_of, closed.in_avals)))
+    flat = rewritten(lambda leaves: jaxpr_as_fun(jaxpr)(*leaves))
+    return jax.make_jaxpr(flat)(list(map(shape_of, jaxpr.in_avals)))
 
 
-def _labels(closed: ClosedJaxpr, types: Discrete) -> set[Any]:
-    """The inputs that are integers, and the casts of the others that become an index."""
-    inputs = closed.jaxpr.invars
-    casts = [e for e in _indexing(closed) if e.primitive.name == "convert_element_type"]
-    integers = {v for v, to in zip(inputs, types) if to is int}
-    return integers | {eqn.outvars[0] for eqn in casts if _reads(eqn, inputs)}
-
-
-def _indexing(closed: ClosedJaxpr) -> list[JaxprEqn]:
+def _indexing(jaxpr: Jaxpr) -> list[JaxprEqn]:
     """The equations that turn an integer array into the index of a lookup."""
     found, wanted = [], set[int]()
-    for eqn in reversed(closed.jaxpr.eqns):
+    for eqn in reversed(jaxpr.eqns):
         name = eqn.primitive.name
         if name in ("gather", "dynamic_slice"):
             wanted.update(map(id, eqn.invars[1:]))
@@ -58,53 +57,66 @@ def _indexing(closed: ClosedJaxpr) -> list[JaxprEqn]:
     return found
 
 
-def _reads(eqn: JaxprEqn, variables: Any) -> bool:
-    return any(atom is v for atom in eqn.invars for v in variables)
+def _is_among(atom: Any, variables: Sequence[Var]) -> bool:
+    return any(atom is v for v in variables)
 
 
-def _unwrapped(closed: ClosedJaxpr, labels: set[Any]) -> ClosedJaxpr:
+def _reads(eqn: JaxprEqn, variables: Sequence[Var]) -> bool:
+    return any(_is_among(atom, variables) for atom in eqn.invars)
+
+
+def _unwrapped(jaxpr: Jaxpr, labels: list[Var]) -> Jaxpr:
     """pandas codes a missing category as −1, which JAX would count from the end.
 
     It does so by `select_n(i < 0, i, i + n)`, where this puts a number past the end for n.
     """
-    choices = [e for e in _indexing(closed) if e.primitive.name == "select_n" and _reads(e, labels)]
+    for eqn in jaxpr.eqns:
+        if eqn.primitive.name in MOVES and _is_among(eqn.invars[0], labels):
+            labels = labels + eqn.outvars
+    choices = [e.invars[1:] for e in _indexing(jaxpr) if e.primitive.name == "select_n"]
 
     def rewrite(eqn: JaxprEqn) -> JaxprEqn:
-        if eqn.primitive.name != "add" or not _reads(eqn, labels):
+        if not _reads(eqn, labels):
             return eqn
-        index, n = eqn.invars
-        if isinstance(n, Literal) and any(e.invars[1:] == [index, *eqn.outvars] for e in choices):
-            return eqn.replace(invars=[index, Literal(np.asarray(2**30, n.aval.dtype), n.aval)])
+        if eqn.primitive.name in _CALLS:
+            body = eqn.params["jaxpr"]
+            body = _inlined(body) if eqn.primitive.name == "jit" else body
+            inner = [v for v, atom in zip(body.invars, eqn.invars) if _is_among(atom, labels)]
+            return eqn.replace(params=eqn.params | {"jaxpr": _unwrapped(body, inner)})
+        if eqn.primitive.name == "add" and [eqn.invars[0], *eqn.outvars] in choices:
+            index, n = eqn.invars
+            if isinstance(n, Literal):
+                return eqn.replace(invars=[index, Literal(np.asarray(2**30, n.aval.dtype), n.aval)])
         return eqn
 
-    jaxpr = closed.jaxpr.replace(eqns=list(map(rewrite, closed.jaxpr.eqns)))
-    return ClosedJaxpr(jaxpr, closed.consts)
+    return jaxpr.replace(eqns=list(map(rewrite, jaxpr.eqns)))
 
 
-def _unclamped(closed: ClosedJaxpr) -> ClosedJaxpr:
+def _unclamped(jaxpr: Jaxpr, is_mapped: bool = False) -> Jaxpr:
     """By default JAX gives the last entry for any index beyond it."""
 
     def rewrite(eqn: JaxprEqn) -> JaxprEqn:
-        params = eqn.params
-        if eqn.primitive.name == "dynamic_slice" and is_inexact(eqn.outvars[0].aval):
+        name, params = eqn.primitive.name, eqn.params
+        in_vmap = is_mapped or "vmap(" in str(eqn.source_info.name_stack)
+        if name == "dynamic_slice" and is_inexact(eqn.outvars[0].aval):
             checked = jax.jit(functools.partial(_checked_slice, params["slice_sizes"]))
             (call,) = jax.make_jaxpr(checked)(*(shape_of(v.aval) for v in eqn.invars)).eqns
             return call.replace(invars=eqn.invars, outvars=eqn.outvars)
-        if eqn.primitive.name in ("jit", "scan"):
-            params = params | {"jaxpr": _unclamped(params["jaxpr"])}
-        if eqn.primitive.name == "gather" and is_inexact(eqn.outvars[0].aval) and _clamps(eqn):
+        if name in _CALLS:
+            params = params | {"jaxpr": _unclamped(params["jaxpr"], in_vmap)}
+        if name == "gather" and is_inexact(eqn.outvars[0].aval) and _clamps(eqn, in_vmap):
             params = params | {"mode": lax.GatherScatterMode.FILL_OR_DROP, "fill_value": math.nan}
         return eqn.replace(params=params)
 
-    jaxpr = closed.jaxpr.replace(eqns=list(map(rewrite, closed.jaxpr.eqns)))
-    return ClosedJaxpr(jaxpr, closed.consts)
+    return jaxpr.replace(eqns=list(map(rewrite, jaxpr.eqns)))
 
 
-def _clamps(gather: JaxprEqn) -> bool:
+def _clamps(gather: JaxprEqn, in_vmap: bool) -> bool:
     """Whether it does so unasked. `vmap` turns a plain index into a clipped window of one entry."""
     mode, axes = gather.params["mode"].name, gather.params["dimension_numbers"]
-    is_mapped = "vmap(" in str(gather.source_info.name_stack) and not axes.collapsed_slice_dims
-    return mode == "PROMISE_IN_BOUNDS" or (mode == "CLIP" and is_mapped)
+    return mode == "PROMISE_IN_BOUNDS" or (
+        mode == "CLIP" and in_vmap and not axes.collapsed_slice_dims
+    )
 
 
 def _checked_slice(sizes: Sequence[int], array: Array, *starts: Array) -> Array:

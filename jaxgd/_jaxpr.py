@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Primitive, jaxprs_in_params
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Primitive, jaxprs_in_params
 
 # For an equation, a function to call on its operands in its place, if there is a faster one.
 type Rule = Callable[[JaxprEqn], Callable[..., Any] | None]
@@ -58,14 +58,13 @@ def bind(eqn: JaxprEqn, operands: Sequence[Any]) -> list[Any]:
 
 
 def interpret(
-    closed: ClosedJaxpr,
+    jaxpr: Jaxpr,
     inputs: Sequence[Any],
     apply: Callable[[JaxprEqn, list[Any]], Sequence[Any]],
     known: Callable[[Any, Any], Any] = lambda value, aval: value,
 ) -> list[Any]:
     """Run a program with `apply` in place of `bind`, and its constants passed through `known`."""
-    jaxpr = closed.jaxpr
-    values = {v: known(a, v.aval) for v, a in zip(jaxpr.constvars, closed.consts)}
+    values = {v: known(a, v.aval) for v, a in zip(jaxpr.constvars, jaxpr.consts)}
     values.update(zip(jaxpr.invars, inputs))
 
     def read(atom: Any) -> Any:
@@ -80,18 +79,25 @@ def rewritten(fun: Callable[[Any], Any], *rules: Rule) -> Callable[[Any], Any]:
     """`fun` with no inner `jit`, and the rules applied to what depends on its argument."""
 
     def run(x: Any) -> Any:
-        closed, shapes = jax.make_jaxpr(fun, return_shape=True)(x)
-        reached = set(map(id, downstream(closed.jaxpr, [True] * len(closed.in_avals))))
+        jaxpr, shapes = jax.make_jaxpr(fun, return_shape=True)(x)
+        reached = set(map(id, downstream(jaxpr, [True] * len(jaxpr.in_avals))))
 
         def apply(eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
-            if eqn.primitive.name == "jit":
+            if _can_inline(eqn):
                 return interpret(eqn.params["jaxpr"], operands, apply)
             form = id(eqn) in reached and next(filter(None, (rule(eqn) for rule in rules)), None)
             return [form(*operands)] if form else bind(eqn, operands)
 
-        return jax.tree.structure(shapes).unflatten(interpret(closed, jax.tree.leaves(x), apply))
+        return jax.tree.structure(shapes).unflatten(interpret(jaxpr, jax.tree.leaves(x), apply))
 
     return run
+
+
+def _can_inline(eqn: JaxprEqn) -> bool:
+    """`odeint`'s derivative rule works only inside its own `jit`."""
+    return eqn.primitive.name == "jit" and all(
+        inner.primitive.name != "custom_vjp_call" for inner in eqn.params["jaxpr"].eqns
+    )
 
 
 def size(variable: Any) -> int:
@@ -125,10 +131,8 @@ def fingerprint(jaxpr: Jaxpr) -> Hashable:
 
 
 def frozen(value: Any) -> Hashable:
-    if isinstance(value, ClosedJaxpr):
-        return fingerprint(value.jaxpr), tuple(map(Identity, value.consts))
     if isinstance(value, Jaxpr):
-        return fingerprint(value)
+        return fingerprint(value), tuple(map(Identity, value.consts))
     if isinstance(value, dict):
         return tuple((name, frozen(item)) for name, item in value.items())
     if isinstance(value, tuple | list):
@@ -155,7 +159,7 @@ def overrides_gradient(eqn: JaxprEqn) -> bool:
     """The rules that come with JAX, as that of `softplus`, are known to be right."""
     if eqn.primitive.name not in CUSTOM_RULES:
         return eqn.primitive.name == "stop_gradient"
-    source = eqn.params["call_jaxpr"].jaxpr.debug_info.func_filename or ""
+    source = eqn.params["call_jaxpr"].debug_info.func_filename or ""
     return not Path(source).is_relative_to(jax.__path__[0])
 
 

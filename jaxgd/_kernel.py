@@ -96,16 +96,14 @@ def _lowers_to_loops(operation: _Operation) -> bool:
 
 def fuse(fun: Callable[..., PyTree], *args: PyTree) -> PyTree:
     """Call `fun`, as one kernel if it can be. Only for lowering: `vmap` might undo that."""
-    closed, shapes = jax.make_jaxpr(fun, return_shape=True)(*args)
-    inputs, count = [*closed.consts, *jax.tree.leaves(args)], len(closed.consts)
+    jaxpr, shapes = jax.make_jaxpr(fun, return_shape=True)(*args)
+    inputs, count = [*jaxpr.consts, *jax.tree.leaves(args)], len(jaxpr.consts)
 
     def call(inputs: list[Any]) -> list[Array]:
-        return jax.core.eval_jaxpr(closed.jaxpr, inputs[:count], *inputs[count:])
+        return jax.core.eval_jaxpr(jaxpr, inputs[:count], *inputs[count:])
 
     is_plain = all(jnp.size(a) and isinstance(jax.typeof(a).dtype, np.dtype) for a in inputs)
-    outputs = (
-        _as_kernel(call, inputs) if is_plain and fits_one_kernel(closed.jaxpr) else call(inputs)
-    )
+    outputs = _as_kernel(call, inputs) if is_plain and fits_one_kernel(jaxpr) else call(inputs)
     return jax.tree.structure(shapes).unflatten(outputs)
 
 

@@ -101,12 +101,12 @@ def _gains_from_vmap(structure: PyTreeDef, one: list[Any], varies: tuple[bool, .
     settings = structure.unflatten(one).settings
     layout = settings.layout
     x = jax.ShapeDtypeStruct((layout.size,), layout.dtype)
-    alone = jax.make_jaxpr(evaluate)(x, one).jaxpr
+    alone = jax.make_jaxpr(evaluate)(x, one)
     if (work := _jaxpr.work(alone)) > 50_000:
         axes = [0 if flag else None for flag in varies]
         stacked = [a.update(shape=(WIDTH, *a.shape)) if v else a for a, v in zip(one, varies)]
         mapped = jax.make_jaxpr(jax.vmap(evaluate, (0, axes)))
-        per_lane = _jaxpr.work(mapped(x.update(shape=(WIDTH, *x.shape)), stacked).jaxpr) / WIDTH
+        per_lane = _jaxpr.work(mapped(x.update(shape=(WIDTH, *x.shape)), stacked)) / WIDTH
         # Lanes copy the method's whole state in each tick.
         return per_lane + 5 * settings.method.workspace(layout.size, 0) < work / 4
     # What depends on the data alone is computed before the loop.

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from jax.extend.core import ClosedJaxpr, JaxprEqn
+from jax.extend.core import Jaxpr, JaxprEqn
 
 from . import _jaxpr
 from ._moves import MOVES, PICKS
@@ -35,8 +35,8 @@ def find_linear(fun: Traced, layout: Layout) -> Linearity:
     def union(*values: Any) -> int:
         return functools.reduce(operator.or_, (a for value in values for a in np.ravel(value)), 0)
 
-    def follow(closed: ClosedJaxpr, inputs: Sequence[Any]) -> list[Any]:
-        return _jaxpr.interpret(closed, inputs, apply, lambda value, aval: _bits(0))
+    def follow(jaxpr: Jaxpr, inputs: Sequence[Any]) -> list[Any]:
+        return _jaxpr.interpret(jaxpr, inputs, apply, lambda value, aval: _bits(0))
 
     def apply(eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
         name = eqn.primitive.name
@@ -60,7 +60,7 @@ def find_linear(fun: Traced, layout: Layout) -> Linearity:
     ]
     inputs = [_bits(0)] * len(jaxpr.invars)
     inputs[len(fun.constants) : len(fun.constants) + len(leaves)] = leaves
-    follow(ClosedJaxpr(jaxpr, ()), inputs)
+    follow(jaxpr, inputs)
 
     return _choose([pair for pair in dict.fromkeys(products) if all(pair)], n)
 

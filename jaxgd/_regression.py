@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.extend.core import ClosedJaxpr, JaxprEqn
+from jax.extend.core import Jaxpr, JaxprEqn
 
 from . import _jaxpr, _kernel
 from ._linalg import centred, scattered
@@ -104,7 +104,7 @@ def _uncoupled_hessian(
     return jax.linearize(jax.grad(uncoupled), x)[1]
 
 
-def _feature_products(program: ClosedJaxpr) -> dict[int, int]:
+def _feature_products(program: Jaxpr) -> dict[int, int]:
     """By the id of each product z, which operand is X. Empty unless the objective is a regression.
 
     That is a loss of z plus linear terms, and a penalty, with more rows than coefficients. In other
@@ -137,9 +137,7 @@ def _is_linear(eqn: JaxprEqn, varying: list[int]) -> bool:
     return name in LINEAR or is_scaling or (name == "div" and varying == [0])
 
 
-def _apart(
-    program: ClosedJaxpr, products: dict[int, int], x: Array, shift: Array
-) -> tuple[Array, Array]:
+def _apart(program: Jaxpr, products: dict[int, int], x: Array, shift: Array) -> tuple[Array, Array]:
     """The objective with each z held still but for ±`shift`, and the mean of Σⱼ (Xᵢⱼ δwⱼ)²."""
     squares, sizes = [], []
 

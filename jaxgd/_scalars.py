@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax import lax
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Primitive
+from jax.extend.core import Jaxpr, JaxprEqn, Primitive
 
 from . import _jaxpr, _kernel
 from ._linalg import root
@@ -74,10 +74,10 @@ def entries(arrays: Sequence[np.ndarray]) -> list[Scalar]:
 class Graph:
     """`nodes` are those that the `outputs` need, in order. An output has None among its `users`."""
 
-    def __init__(self, closed: ClosedJaxpr) -> None:
+    def __init__(self, jaxpr: Jaxpr) -> None:
         self._nodes: dict[Hashable, Any] = {}
-        self.inputs = list(map(self._unknown, closed.in_avals))
-        self.outputs = self._evaluate(closed, self.inputs)
+        self.inputs = list(map(self._unknown, jaxpr.in_avals))
+        self.outputs = self._evaluate(jaxpr, self.inputs)
         self.users: dict[Any, list[Any]] = {scalar: [None] for scalar in entries(self.outputs)}
         for node in reversed(self._nodes.values()):
             for operand in node.operands if node in self.users else ():
@@ -125,8 +125,8 @@ class Graph:
     def _map(self, primitive: Primitive, dtype: Any, *arrays: Any, **params: Any) -> np.ndarray:
         return _each(functools.partial(self._apply, primitive, dtype, **params), *arrays)
 
-    def _evaluate(self, closed: ClosedJaxpr, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
-        return _jaxpr.interpret(closed, inputs, self._rewrite, self._known)
+    def _evaluate(self, jaxpr: Jaxpr, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        return _jaxpr.interpret(jaxpr, inputs, self._rewrite, self._known)
 
     def _rewrite(self, eqn: JaxprEqn, arrays: list[Any]) -> list[np.ndarray]:
         name, params = eqn.primitive.name, eqn.params

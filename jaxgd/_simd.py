@@ -44,8 +44,8 @@ def over_lanes(fun: Callable[..., PyTree], *args: PyTree) -> Callable[..., PyTre
     `active` and the leaves that vary have lanes first. The results are `Entries`, and mean nothing
     in a lane that is not active.
     """
-    closed, shapes = jax.make_jaxpr(fun, return_shape=True)(*args)
-    graph = Graph(closed)
+    jaxpr, shapes = jax.make_jaxpr(fun, return_shape=True)(*args)
+    graph = Graph(jaxpr)
 
     def mapped(active: Array, *args: PyTree) -> PyTree:
         vectors = _Vectors(graph, len(active))

@@ -14,7 +14,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, valid_jaxtype
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var, valid_jaxtype
 
 from . import _jaxpr
 from ._pytree import PyTree, record, static
@@ -82,18 +82,18 @@ def run_traced(fun: Traced, *args: PyTree) -> PyTree:
 def trace(fun: Callable[..., PyTree], *args: PyTree) -> Traced:
     """Trace `fun` afresh on arguments with the shapes and dtypes of `args`."""
     shapes = jax.tree.map(shape_of, args)
-    closed, outputs = _make_jaxpr(fun, shapes)
-    if _has_stale_constant(closed, fun, shapes):
-        del closed
+    jaxpr, outputs = _make_jaxpr(fun, shapes)
+    if _has_stale_constant(jaxpr, fun, shapes):
+        del jaxpr
         jax.clear_caches()
-        closed, outputs = _make_jaxpr(fun, shapes)
-        if _has_stale_constant(closed, fun, shapes):
+        jaxpr, outputs = _make_jaxpr(fun, shapes)
+        if _has_stale_constant(jaxpr, fun, shapes):
             raise TypeError(
                 "the function closes over a 64-bit NumPy array that JAX has already converted to "
                 "32 bits and will not convert again. Pass the array in args, or close over a copy."
             )
-    _refuse_overrun(closed.jaxpr)
-    jaxpr, constants = _hoist(closed)
+    _refuse_overrun(jaxpr)
+    jaxpr, constants = _hoist(jaxpr)
     key = _jaxpr.fingerprint(jaxpr), _rules_fingerprint(jaxpr), jax.tree.structure(outputs)
     return Traced(constants, _intern(Program(jaxpr, outputs, key)))
 
@@ -117,7 +117,7 @@ class _Static(_jaxpr.Identity):
     """Carries an output that is not an array, such as a model's activation function."""
 
 
-def _make_jaxpr(fun: Callable[..., PyTree], shapes: PyTree) -> tuple[ClosedJaxpr, PyTree]:
+def _make_jaxpr(fun: Callable[..., PyTree], shapes: PyTree) -> tuple[Jaxpr, PyTree]:
     def fresh(*args: PyTree) -> PyTree:  # a new function has no cached trace
         return jax.tree.map(lambda a: a if valid_jaxtype(a) else _Static(a), fun(*args))
 
@@ -133,23 +133,23 @@ def restore(outputs: PyTree) -> PyTree:
     )
 
 
-def _has_stale_constant(closed: ClosedJaxpr, fun: Callable[..., PyTree], shapes: PyTree) -> bool:
+def _has_stale_constant(jaxpr: Jaxpr, fun: Callable[..., PyTree], shapes: PyTree) -> bool:
     """Whether a 64-bit trace was handed the 32-bit copy of an array that an earlier `jit` made.
 
     Such a copy has no owner but JAX, and unlike a temporary it is there again in a second trace.
     """
 
-    def orphans(traced: ClosedJaxpr) -> set[int]:
+    def orphans(traced: Jaxpr) -> set[int]:
         return {
             id(value)
-            for holder in [traced, *_called(traced.jaxpr)]
+            for holder in [traced, *_called(traced)]
             for value in holder.consts
             if isinstance(value, np.ndarray)
             and value.dtype.name in ("float32", "int32", "uint32", "complex64")
             and sys.getrefcount(value.base) <= 2
         }
 
-    suspects = orphans(closed) if jax.enable_x64.value else set()
+    suspects = orphans(jaxpr) if jax.enable_x64.value else set()
     return bool(suspects and suspects & orphans(_make_jaxpr(fun, shapes)[0]))
 
 
@@ -172,9 +172,9 @@ def _refuse_overrun(jaxpr: Jaxpr) -> None:
                     raise IndexError(f"index {index} is out of range for an input of shape {shape}")
 
 
-def _hoist(closed: ClosedJaxpr) -> tuple[Jaxpr, list[Any]]:
+def _hoist(jaxpr: Jaxpr) -> tuple[Jaxpr, list[Any]]:
     """Make inputs of the closed-over arrays and of the floats written into the equations."""
-    inputs, constants = list(closed.jaxpr.constvars), list(closed.consts)
+    inputs, constants = list(jaxpr.constvars), list(jaxpr.consts)
 
     def lift(atom: Any, is_exponent: bool) -> Any:
         if not isinstance(atom, Literal) or not _jaxpr.is_inexact(atom.aval):
@@ -186,14 +186,12 @@ def _hoist(closed: ClosedJaxpr) -> tuple[Jaxpr, list[Any]]:
         return inputs[-1]
 
     eqns = []
-    for eqn in closed.jaxpr.eqns:
+    for eqn in jaxpr.eqns:
         is_power = eqn.primitive.name == "pow"
         operands = [lift(atom, is_power and i == 1) for i, atom in enumerate(eqn.invars)]
         eqns.append(eqn.replace(invars=operands))
-    outvars = [lift(atom, False) for atom in closed.jaxpr.outvars]
-    jaxpr = closed.jaxpr.replace(
-        constvars=[], invars=inputs + closed.jaxpr.invars, outvars=outvars, eqns=eqns
-    )
+    outvars = [lift(atom, False) for atom in jaxpr.outvars]
+    jaxpr = jaxpr.replace(constvars=[], invars=inputs + jaxpr.invars, outvars=outvars, eqns=eqns)
     if jax.enable_x64.value:
         for inner in _called(jaxpr):
             inner.consts[:] = map(_detached, inner.consts)
@@ -208,7 +206,7 @@ def _detached(value: Any) -> Any:
     return np.array(value) if value.nbytes <= MOST_BYTES else np.asarray(value).view()
 
 
-def _called(jaxpr: Jaxpr) -> list[ClosedJaxpr]:
+def _called(jaxpr: Jaxpr) -> list[Jaxpr]:
     """The jitted functions inside a program, which hold their own constants."""
     return [eqn.params["jaxpr"] for eqn in _jaxpr.equations(jaxpr) if eqn.primitive.name == "jit"]
 
@@ -240,7 +238,7 @@ def _rules_fingerprint(jaxpr: Jaxpr) -> Hashable:
         return jax.jvp(run, (floats,), (floats,))
 
     try:
-        closed = jax.make_jaxpr(derivative)(*(shape_of(v.aval) for v in jaxpr.invars))
+        rule = jax.make_jaxpr(derivative)(*(shape_of(v.aval) for v in jaxpr.invars))
     except TypeError, ValueError, NotImplementedError:
         return object()  # the rules cannot be read, so share this program with no other
-    return _jaxpr.fingerprint(closed.jaxpr), tuple(np.asarray(c).tobytes() for c in closed.consts)
+    return _jaxpr.fingerprint(rule), tuple(np.asarray(c).tobytes() for c in rule.consts)

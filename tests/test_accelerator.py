@@ -62,7 +62,7 @@ def test_products_are_exact_unless_the_user_chooses(chosen, used):
     seen = []
 
     def model(p, x):
-        product = jax.make_jaxpr(jnp.matmul)(x, p).jaxpr
+        product = jax.make_jaxpr(jnp.matmul)(x, p)
         seen.extend(e.params["precision"][0].name for e in _jaxpr.equations(product))
         return x @ p
 

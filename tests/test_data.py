@@ -72,7 +72,17 @@ def test_an_integer_from_a_guess_is_fitted():
 
 @pytest.mark.parametrize(
     "model",
-    [lambda p, g: p[g], lambda p, g: p[g.astype(int)], jax.jit(lambda p, g: p[g]), jnp.take],
+    [
+        lambda p, g: p[g],
+        lambda p, g: p[g.astype(int)],
+        jax.jit(lambda p, g: p[g]),
+        jnp.take,
+        jax.checkpoint(jax.jit(lambda p, g: jnp.take(p * np.ones(2), g))),
+        jax.vmap(jax.jit(lambda p, g: p[g]), (None, 0)),
+        lambda p, g: jax.lax.map(lambda i: p[i], g),
+        lambda p, g: jax.lax.map(lambda i: p[i], g, batch_size=2),
+        lambda p, g: p[g[:, None]][:, 0],
+    ],
 )
 @pytest.mark.parametrize("label", [-1, 2])
 def test_a_label_out_of_range_is_not_taken_for_another(model, label):

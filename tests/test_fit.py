@@ -602,3 +602,4 @@ def test_a_model_that_indexes_and_solves_an_ode():
     x = {"curve": np.arange(30) % 3, "t": np.linspace(0, 2, 30)}
     f = fit(model, x, (1 + x["curve"]) * np.exp(-x["t"] / 2), np.ones(4))
     assert_allclose(f.params, [1, 2, 3, 0.5], rtol=1e-5)
+    assert np.isnan(f.predict(x | {"curve": x["curve"] - 1})[::3]).all()

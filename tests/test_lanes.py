@@ -129,7 +129,7 @@ def test_any_operation_is_solved_in_one_kernel_or_without(fun, fits):
     def objective(x):
         return jnp.sum((x - jnp.array([0.3, 0.6, 1.4])) ** 2) + jnp.sum(fun(x)) / 100
 
-    jaxpr = jax.make_jaxpr(jax.grad(objective))(jnp.ones(3)).jaxpr
+    jaxpr = jax.make_jaxpr(jax.grad(objective))(jnp.ones(3))
     assert fits in (None, _kernel.fits_one_kernel(jaxpr))
     starts = np.random.default_rng(0).uniform(0.1, 1.5, (20, 3)).astype("float32")
     runs = jaxgd.batch(lambda x0: jaxgd.minimize(objective, x0))(starts)
