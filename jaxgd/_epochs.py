@@ -33,7 +33,7 @@ class Best(NamedTuple):
 
 
 class Growth(NamedTuple):
-    """Whether the last epoch's loss is a millionfold that of the start."""
+    """Whether the loss has grown a millionfold, or a hundredfold and is still rising."""
 
     has_blown_up: Any
     early_loss: Any
@@ -50,9 +50,10 @@ class Growth(NamedTuple):
         first_loss, first_size = select(before.epoch == 0, first, self[2:])
         early = jnp.maximum(self.early_loss, jnp.where(before.epoch < 2, jnp.abs(mean), 0))
         # The first steps may have met an exact fit or only easy rows, so it takes more signs.
-        runs_off = (size(leaves) > 10 * first_size) & (losses[-1] >= mean) & (mean >= early)
-        reference = jnp.where(runs_off & (first_loss > 0), jnp.minimum(first_loss, early), early)
-        return Growth((reference > 0) & (mean / 1e6 > reference), early, first_loss, first_size)
+        runs_off = (size(leaves) > 10 * first_size) & (losses[-2:].max() >= mean) & (mean >= early)
+        limit = jnp.where(runs_off & (first_loss > 0), 100 * first_loss, jnp.inf)
+        limit = jnp.minimum(limit, jnp.where(early > 0, 1e6 * early, jnp.inf))
+        return Growth(mean > limit, early, first_loss, first_size)
 
 
 @record
@@ -212,7 +213,7 @@ def _sweep(
     size: int,
     key: Array,
 ) -> tuple[Any, PyTree, PyTree]:
-    """Visit every batch. Return the results too: their mean, and those of the full batches."""
+    """Visit every batch. Return the results too: their mean, and those of each batch."""
     full, parts, visits = len(order) // size, [], []
     keys = jax.random.key_data(jax.random.split(key, full + 1))
     groups = (
@@ -235,7 +236,8 @@ def _sweep(
             visits.append(values)
             share = indices.size / len(order)
             parts.append(jax.tree.map(lambda a, share=share: jnp.mean(a, axis=0) * share, values))
-    return carry, jax.tree.map(lambda *means: sum(means), *parts), visits[0]
+    each = jax.tree.map(lambda *groups: jnp.concatenate(groups), *visits)
+    return carry, jax.tree.map(lambda *means: sum(means), *parts), each
 
 
 def _is_sound(leaves: list[Array], model_state: list[Array]) -> Array:

@@ -95,9 +95,8 @@ class Fitting:
         layout, x, dof = self.settings.layout, end.x, self.dof(task.box)
         objective = cast(Squares, task.objective)
         model = end.model
-        nowhere = jnp.zeros(len(end.x), bool)
-        held = task.box.holds(x, end.grad) if task.box else nowhere
-        at_bound = task.box.touches(x) & ~task.box.fixed if task.box else nowhere
+        held = task.held(x, end.grad)
+        at_bound = task.box.touches(x) & ~task.box.fixed if task.box else jnp.zeros_like(held)
         robust = objective.loss if isinstance(objective.loss, Robust) else None
         if model is None or robust:
             plain = Squares(objective.residual, Loss(), objective.traits) if robust else objective

@@ -42,9 +42,8 @@ def tangent(
     task = task_with(inputs)
     layout = task.settings.layout
     x = layout.flatten(solution.x)
-    grad = lax.stop_gradient(layout.flatten(solution.grad))
     hessian_times = task.objective.hessian_times(x)
-    held = task.box.holds(x, grad) if task.box else jnp.zeros(len(x), bool)
+    held = task.held(x, layout.flatten(solution.grad))
     # Any t gives the same derivative. This one loses the fewest digits.
     rate = lax.stop_gradient(inverse_curvature(hessian_times, x, held))
 
@@ -75,7 +74,7 @@ def tangent(
     # A failed problem takes no part in the arithmetic, so a caller who masks it out gets no NaN ...
     ok = solution.success & regular
     if task.settings.tol is None:
-        ok &= _is_smooth(task, solution.fun, x, project(task, forward(task)) - x, solve, rate)
+        ok &= _is_smooth(task, solution.fun, x, held, lambda grad: solve(projection(-rate * grad)))
     masked = {i: jnp.where(ok, t, 0) for i, t in tangents.items()}
 
     def fixed_point(inputs: dict[int, Array]) -> Array:
@@ -108,13 +107,23 @@ def tangent(
     return result._replace(history=path[0], oscillation=path[1])
 
 
-def _is_smooth(
-    task: Task, value: Array, x: Array, push: Array, solve: Linear, rate: Array
-) -> Array:
-    """At a kink the gradient does not vanish, and Newton's step leads far from the minimum."""
-    step = solve(lax.stop_gradient(push))
-    is_short = length(step) <= task.eps**0.4 * (length(x) + length(task.start))
-    return is_short | (jnp.abs(dot(step, push)) / rate <= task.eps**0.25 * jnp.abs(value))
+def _is_smooth(task: Task, value: Array, x: Array, held: Array, newton: Linear) -> Array:
+    """Whether the Hessian foretells the slope after Newton's step, as it does not across a kink."""
+
+    def free(vector: Array) -> Array:
+        return lax.stop_gradient(jnp.where(held, 0, vector))
+
+    grad = free(task.objective.evaluate(x).grad)
+    end = x + free(newton(free(task.with_penalty(x, grad))))
+    end = task.box.clip(end) if task.box else end
+    step, size = end - x, jnp.abs(x) + jnp.abs(task.start)
+    foretold, terms = map(free, map(task.objective.hessian_times(x), (step, x)))
+    surprise = dot(step, free(task.objective.evaluate(end).grad) - grad - foretold)
+    # A solve inside the objective leaves noise in the eighth digit.
+    digits = max(1e-7, 10 * task.eps)
+    noise = digits * (dot(size, jnp.abs(foretold)) + length(step * terms))
+    noise += (30 * digits) ** 2 * jnp.abs(value)
+    return jnp.abs(surprise) <= jnp.abs(dot(step, foretold)) / 2 + noise
 
 
 def _dense(system: Linear, x: Array, eps: float) -> tuple[Linear, Linear, Array]:

@@ -20,7 +20,19 @@ from ._losses import Loss
 from ._params import Layout
 from ._trace import Traced
 
-_CHOICES = {"abs", "clamp", "ge", "gt", "le", "lt", "max", "min", "reduce_max", "reduce_min"}
+_CHOICES = {
+    "abs",
+    "clamp",
+    "ge",
+    "gt",
+    "le",
+    "lt",
+    "max",
+    "min",
+    "reduce_max",
+    "reduce_min",
+    "sign",
+}
 
 
 class Traits(NamedTuple):
@@ -65,13 +77,18 @@ class Traits(NamedTuple):
             confines_nan=takes_roots and nested <= {"jit", "custom_jvp_call"},
             speedups=_speedups(eqns) if jax.default_backend() == "cpu" else (),
             picks=bool(used & {"gather", "dot_general"}),
-            has_kinks=bool(used & _CHOICES),
+            has_kinks=bool(used & _CHOICES) or _has_root_of_square(eqns),
             may_be_regression=_regression.may_be_regression(eqns),
             find_linear=functools.cache(lambda: find_linear(fun, layout)),
         )
 
     def tuned(self, fun: Callable[[Array], Any], rule: _jaxpr.Rule) -> Callable[[Array], Any]:
         return _jaxpr.rewritten(fun, rule) if rule in self.speedups else fun
+
+
+def _has_root_of_square(eqns: list[JaxprEqn]) -> bool:
+    squares = {id(e.outvars[0]) for e in eqns if e.primitive.name in ("integer_pow", "square")}
+    return any(e.primitive.name == "sqrt" and id(e.invars[0]) in squares for e in eqns)
 
 
 def _speedups(eqns: list[JaxprEqn]) -> tuple[_jaxpr.Rule, ...]:

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, Protocol
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -102,6 +103,16 @@ class Task:
     def penalty(self, x: Array) -> Array:
         assert self.settings.prox is not None
         return self.settings.prox.penalty(self.settings.layout.unflatten(x))[0].astype(x.dtype)
+
+    def with_penalty(self, x: Array, grad: Array) -> Array:
+        """The gradient of the objective plus that of the penalty."""
+        return grad + jax.grad(self.penalty)(x) if self.settings.prox else grad
+
+    def held(self, x: Array, grad: Array) -> Array:
+        """The entries that are fixed, or that the objective and penalty press against a bound."""
+        return (
+            self.box.holds(x, self.with_penalty(x, grad)) if self.box else jnp.zeros(len(x), bool)
+        )
 
     def complete(self, point: Point) -> Point:
         """Add the penalty, and clear the parts of the gradient that can never be followed."""

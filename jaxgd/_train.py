@@ -41,7 +41,7 @@ _MESSAGES = {
         "best) parameters with a finite loss. Lower the learning rate or clip the gradients, and "
         "check the data."
     ),
-    Status.DIVERGED: "The loss grew a millionfold. Lower the learning rate or clip the gradients.",
+    Status.DIVERGED: "The loss grew out of hand. Lower the learning rate or clip the gradients.",
     Status.STOPPED: "Stopped by Ctrl-C. Pass this result as resume= to go on.",
 }
 

@@ -186,6 +186,46 @@ def test_matrix_free_derivative_ignores_units(dtype, decades):
         assert_allclose(jax.grad(lambda t: solution(t).sum())(1.0), 101, rtol=1e-4)
 
 
+@pytest.mark.parametrize("rows", [200, 3000])
+def test_a_kink_in_one_row_of_many_leaves_no_plausible_derivative(rows):
+    rng = np.random.default_rng(0)
+    features = rng.normal(size=(rows, 3))
+    signs = np.sign(rng.normal(features @ [1, -1, 0.5]))
+
+    def solve(weight):
+        def loss(w):
+            return jnp.maximum(0, 1 - signs * (features @ w)).mean() + weight * w @ w
+
+        w = jaxgd.minimize(loss, jnp.zeros(3)).x
+        return w, jnp.abs(signs * (features @ w) - 1).min() < 1e-10
+
+    slopes, weights = jax.vmap(jax.jacfwd(solve, has_aux=True)), np.geomspace(0.01, 0.2, 16)
+    with jax.enable_x64():
+        exact, on_a_kink = map(np.asarray, slopes(weights))
+    assert on_a_kink.sum() > 5
+    assert np.isnan(exact[on_a_kink]).all()
+    assert np.isnan(slopes(weights)[0][on_a_kink]).all()
+
+
+def test_rounding_in_a_narrow_valley_is_not_taken_for_a_kink():
+    def bottom(a):
+        return jaxgd.minimize(lambda x: 100 * (x[1] - x[0] ** 2) ** 2 + (a - x[0]) ** 2, [0, 0]).x
+
+    a = jnp.linspace(-2, 2, 50)
+    assert_allclose(jax.vmap(jax.jacfwd(bottom))(a), np.c_[a**0, 2 * a], atol=0.02)
+
+
+def test_a_variable_that_only_the_penalty_holds_on_its_bound():
+    def solution(lower, weight):
+        def distance(w):
+            return jnp.sum((w - jnp.array([1.2, 3])) ** 2) / 2
+
+        prox = jaxgd.prox.l1(weight)
+        return jaxgd.minimize(distance, jnp.full(2, 2.0), prox=prox, bounds=(lower, None)).x
+
+    assert_allclose(jax.jacfwd(solution, (0, 1))(1.0, 0.5), [[1, 0], [0, -1]], atol=1e-5)
+
+
 def test_minimum_at_a_kink_has_no_plausible_derivative():
     def solution(weight):
         return jaxgd.minimize(lambda x: (x - 1) ** 2 / 2 + weight * jnp.abs(x), 1.0).x

@@ -104,3 +104,15 @@ def test_a_cusped_peak_that_starts_beyond_the_data_is_brought_back():
     is_right = f.chi2 < 2 * 0.15**2 * len(x)
     assert is_right[starts[:, 4] > 10].any()
     assert np.isfinite(f.stderr[f.success]).all()
+
+
+@pytest.mark.parametrize("size", [lambda d: d * jnp.sign(d), lambda d: jnp.sqrt(d**2)])
+def test_other_spellings_of_abs(size):
+    x = np.linspace(0, 10, 30)
+    y = np.random.default_rng(1).normal(1 + np.abs(x - 5.1), 0.4, (60, 30))
+    f, plain = (
+        jaxgd.fit_many(lambda p, x, a=a: p[0] + p[1] * a(x - p[2]), x, y, [1, 1, 4])
+        for a in (size, jnp.abs)
+    )
+    assert f.success.all()
+    assert_allclose(f.chi2, plain.chi2, rtol=1e-9)

@@ -189,6 +189,15 @@ def test_a_blow_up_in_the_first_epoch_is_no_success(options):
     assert t.status == Status.DIVERGED
 
 
+@pytest.mark.parametrize(("rate", "patience"), [(100.0, None), (1.3, 3)])
+def test_a_short_run_that_ends_far_above_its_start_is_no_success(rate, patience):
+    data = jax.tree.map(lambda a: a[:70], DATA)
+    options = {"validation": data, "patience": patience, "epochs": 50 if patience else 1}
+    with pytest.warns(ConvergenceWarning, match="grew"):
+        t = train(loss, START, data, optimizer=optax.sgd(rate), **options)
+    assert t.status == Status.DIVERGED
+
+
 @pytest.mark.parametrize("epochs", [1, 2, 6])
 @pytest.mark.parametrize("batch_size", [8, 100])
 def test_adam_leaving_an_exact_fit_has_not_diverged(epochs, batch_size):

@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -29,7 +28,8 @@ class Secant(NamedTuple):
         return cls(x, jnp.zeros_like(x), zero, zero + jnp.inf, jnp.int32(0))
 
     def observe(self, task: Task, outcome: Outcome, metric: Array | float = 1.0) -> Secant:
-        before, trial = (_with_penalty(task, p) for p in (outcome.step.before, outcome.step.trial))
+        # With more features than rows, a penalty is all the curvature in some directions.
+        before, trial = (p._replace(grad=task.with_penalty(p.x, p.grad)) for p in outcome.step[:2])
         now = select(outcome.accepted, trial, before)
         seen = outcome.step.finite & ~outcome.first
         short = _curvature(task, before.x, before.grad, trial, metric, self.short)
@@ -62,13 +62,6 @@ class Secant(NamedTuple):
         )
         is_held = every(jnp.abs(step) <= 8 * eps * jnp.abs(now.x))  # as by a wall
         return near.provided(is_near & ((jnp.minimum(self.short, self.long) > 0) | is_held))
-
-
-def _with_penalty(task: Task, point: Point) -> Point:
-    """With more features than rows, a penalty is all the curvature in some directions."""
-    if task.settings.prox is None:
-        return point
-    return point._replace(grad=point.grad + jax.grad(task.penalty)(point.x))
 
 
 def _curvature(
