@@ -61,7 +61,9 @@ def read_limits(bounds: Any, fixed: Any, start: Parameters, pairs: bool) -> Limi
     """Check and spread `bounds` and `fixed`. `pairs` admits scipy's sequence of `(lo, hi)`."""
     if bounds is None and fixed is None:
         return None
-    lower, upper = sides(bounds, start.tree, pairs)
+    # A list of tuples is how `scipy.optimize.minimize` spells pairs, even if this is a fit.
+    is_scipys = type(bounds) is list and all(type(row) is tuple for row in bounds)
+    lower, upper = sides(bounds, start.tree, pairs or is_scipys)
     limits = Limits(
         spread(lower, start.tree, "the lower bound", -np.inf),
         spread(upper, start.tree, "the upper bound", np.inf),
@@ -111,8 +113,6 @@ def sides(bounds: Any, tree: PyTree, pairs: bool) -> tuple[Any, Any]:
     if hasattr(bounds, "lb") and hasattr(bounds, "ub"):
         return np.squeeze(bounds.lb), np.squeeze(bounds.ub)
     rows = list(bounds) if isinstance(bounds, list | tuple) or np.ndim(bounds) else []
-    # A list of tuples is how `scipy.optimize.minimize` spells pairs, even if this is a fit.
-    pairs |= type(bounds) is list and all(type(row) is tuple for row in rows)
     if pairs and rows and all(map(_is_pair, rows)) and _reads_as_pairs(bounds, rows, tree):
         lower, upper = _with_infinities(rows, axis=1).T
         is_scalar = is_array(tree) and not tree.shape and len(rows) == 1

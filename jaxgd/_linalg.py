@@ -139,21 +139,25 @@ def cholesky(gram: Array, free: Array) -> tuple[Array, Factor]:
 def qr(vectors: Array, eps: float) -> Factor:
     """Factor [J r]ᵀ, whose columns of J have a norm of about 1, dropping any that are dependent."""
     rows, residual, n = vectors[:-1], vectors[-1], len(vectors) - 1
-    tolerance = 8 * eps
-    eye = jnp.eye(n, dtype=rows.dtype)
-    if n > SMALL:
-        padding = max(n - len(residual), 0)
-        q, r, order = jax.scipy.linalg.qr(
-            jnp.pad(rows.T, ((0, padding), (0, 0))), mode="economic", pivoting=True
-        )
-        kept = jnp.abs(jnp.diagonal(r)) > tolerance * n
-        inverse = jax.scipy.linalg.solve_triangular(jnp.where(kept[:, None], r, eye), eye) * kept
-        back = jnp.argsort(order)
-        qtr = dot(jnp.pad(residual, (0, padding)), q) * kept
-        return Factor((r * kept[:, None])[back][:, back], inverse[back][:, back], qtr[back])
+    if n <= SMALL:
+        return gram_schmidt(vectors, eps)
+    eye, padding = jnp.eye(n, dtype=rows.dtype), max(n - len(residual), 0)
+    q, r, order = jax.scipy.linalg.qr(
+        jnp.pad(rows.T, ((0, padding), (0, 0))), mode="economic", pivoting=True
+    )
+    kept = jnp.abs(jnp.diagonal(r)) > 8 * eps * n
+    inverse = jax.scipy.linalg.solve_triangular(jnp.where(kept[:, None], r, eye), eye) * kept
+    back = jnp.argsort(order)
+    qtr = dot(jnp.pad(residual, (0, padding)), q) * kept
+    return Factor((r * kept[:, None])[back][:, back], inverse[back][:, back], qtr[back])
+
+
+def gram_schmidt(vectors: Array, eps: float) -> Factor:
+    """`qr` with no call to LAPACK."""
+    n, tolerance, dtype = len(vectors) - 1, 8 * eps, vectors.dtype
 
     def orthogonalise(k: Array, carry: tuple[Array, ...]) -> tuple[Array, ...]:
-        # Modified Gram-Schmidt. `mixture` records each vector in terms of the original rows.
+        # The modified form. `mixture` records each vector in terms of the original rows.
         vectors, mixture, r = carry
         vector, recipe = take((vectors, mixture), k)
         products = dot(vectors, vector)
@@ -168,7 +172,7 @@ def qr(vectors: Array, eps: float) -> Factor:
             jnp.where(here[:n] & (index >= k), products * scale, r),
         )
 
-    start = vectors, jnp.eye(n + 1, n, dtype=rows.dtype), jnp.zeros((n, n + 1), rows.dtype)
+    start = vectors, jnp.eye(n + 1, n, dtype=dtype), jnp.zeros((n, n + 1), dtype)
     _, mixture, r = lax.fori_loop(0, n, orthogonalise, start)
     return Factor(r[:, :n], mixture[:n].T, r[:, n])
 

@@ -90,6 +90,9 @@ def tick(task: Task, run: Run) -> Run:
         waits = (task.settings.tol == 0) & proposal.stuck & step.finite
         stepped, proposal = accepted | waits, proposal._replace(stuck=proposal.stuck & ~waits)
     nit = run.nit + (stepped & ~first)
+    # `max_steps` counts no rejected trial, and a compiled loop cannot be interrupted.
+    is_circling = run.nfev >> 10 > nit + 10 + len(now.x) // 100
+    proposal = proposal._replace(stuck=proposal.stuck | is_circling)
     slope = task.slope(now) if proposal.slope is None else proposal.slope
     history = run.history and put(run.history, History(now.x, now.value, slope), nit)
     status = _judge(task, outcome, proposal, slope, nit)

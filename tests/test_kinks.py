@@ -15,10 +15,12 @@ def regressions(count, rows, columns):
     return features, features.sum(-1) / 2 + rng.standard_t(3, (count, rows))
 
 
-def least_largest_error(a, y):
+def least_largest_error(a, y, bounds=(None, None)):
     walls = np.c_[np.r_[a, -a], -np.ones(2 * len(y))]
     cost = np.append(np.zeros(a.shape[1]), 1)
-    return scipy.optimize.linprog(cost, walls, np.r_[y, -y], bounds=(None, None)).fun
+    return scipy.optimize.linprog(
+        cost, walls, np.r_[y, -y], bounds=[bounds] * a.shape[1] + [(0, None)]
+    ).fun
 
 
 @pytest.mark.parametrize(("dtype", "slack"), [("float64", 1e-9), ("float32", 1e-3)])
@@ -30,6 +32,17 @@ def test_minimax_regression(dtype, slack):
     r = solve(features, targets)
     assert r.success.all()
     assert_allclose(r.fun, list(map(least_largest_error, features, targets)), rtol=slack)
+
+
+def test_minimax_regression_with_many_variables_on_bounds():
+    def solve(a, y):
+        return jaxgd.minimize(lambda w: jnp.abs(a @ w - y).max(), np.zeros(30), bounds=(0, 0.6))
+
+    features, targets = regressions(8, 300, 30)
+    r = jaxgd.batch(solve)(features, targets)
+    assert r.success.sum() >= 7
+    least = [least_largest_error(a, y, (0, 0.6)) for a, y in zip(features, targets)]
+    assert_allclose(r.fun, least, rtol=1e-5)
 
 
 def test_hinge_loss_succeeds_at_its_minimum():

@@ -35,10 +35,14 @@ class Step(NamedTuple):
         return self.end_slope - self.slope
 
     @property
+    def meeting(self) -> Array:
+        """How far along its two tangents meet, times `curvature`. A parabola's meet halfway."""
+        return self.end_slope - self.rise
+
+    @property
     def crosses_a_kink(self) -> Array:
-        """Whether it ends uphill, and its two tangents meet early. A parabola's meet halfway."""
-        meeting = self.end_slope - self.rise
-        return (self.end_slope > 0) & (meeting > 0) & (meeting < self.curvature / 3)
+        """Whether it ends uphill, and its tangents meet early."""
+        return (self.end_slope > 0) & (self.meeting > 0) & (self.meeting < self.curvature / 3)
 
     @property
     def finite(self) -> Array:

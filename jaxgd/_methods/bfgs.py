@@ -5,13 +5,12 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .._linalg import TINY, dot, every, reciprocal
-from .._objective import Point
+from .._linalg import TINY, dot
 from .._pytree import record, select
 from .._regression import Guess
 from .._stopping import Scales, grain, nearness
 from .._task import Task
-from . import line_search
+from . import line_search, walls
 from .audit import SEARCHING, Audit, curves_up, met_a_cliff, probe, repeated, uneven_scales
 from .base import Outcome, Proposal, Step
 from .line_search import LineSearchMethod, Search
@@ -124,12 +123,16 @@ class BFGS(LineSearchMethod):
 
     def propose(self, task: Task, state: State, outcome: Outcome) -> tuple[State, Proposal]:
         now, scales, eps, n = outcome.now, outcome.scales, task.eps, len(task.start)
+        if task.box and task.objective.traits.has_kinks:
+            may_learn = outcome.accepted | _is_null_step(state.search, outcome)
+            may_learn &= state.scaled & ~_is_probing(state)
+            search, way = walls.straightened(task, *state[:3], outcome, may_learn)
+            state = state._replace(search=search, way=way)
         probed = _is_probing(state) & ~outcome.accepted
         change = dot(outcome.step.trial.grad - outcome.step.before.grad, state.root)
-        is_lesson = probed | _is_null_step(state.search, outcome)
-        root, learned = _update(task, state, outcome, is_lesson, change)
+        root, learned = _update(task, state, outcome, probed, change)
         curvature = outcome.step.curvature
-        root, pinned = _respect_bounds(task, root, state.pinned, now, learned)
+        root, pinned = walls.decoupled(task, root, state.pinned, now, learned)
         size = jnp.where(outcome.accepted, jnp.maximum(jnp.abs(now.x), state.size / 2), state.size)
 
         whitened = dot(now.grad, root)
@@ -198,20 +201,16 @@ def _is_null_step(search: Search, outcome: Outcome) -> Array:
 
 
 def _update(
-    task: Task, state: State, outcome: Outcome, is_lesson: Array, whitened: Array
+    task: Task, state: State, outcome: Outcome, probed: Array, whitened: Array
 ) -> tuple[Array, Array]:
     """The BFGS update, which on Z has rank one, and whether the step could be used for it.
 
-    A rejected step is used only if it `is_lesson`. `whitened` is Zᵀ times its change of gradient.
+    `whitened` is Zᵀ times the step's change of gradient.
     """
     step, now, search = outcome.step, outcome.now, state.search
-    probed = _is_probing(state) & ~outcome.accepted
+    is_lesson = probed | _is_null_step(search, outcome)
     usable = step.finite & ~line_search.is_rounding(task, step)
-    # A step that the bounds bent no longer lies along Z times `way`.
-    meant = search.alpha * search.direction
-    if task.box:
-        rounding = 8 * task.eps * (jnp.abs(step.before.x) + jnp.abs(meant))
-        usable &= every(jnp.abs(step.delta - meant) <= rounding)
+    usable &= walls.is_straight(task, search, step)
     usable &= ~probed | (state.audit.trusts(search, step) & curves_up(task, outcome))
     convex = step.curvature > 0
     fit = jnp.sqrt(step.curvature / dot(whitened, whitened))
@@ -242,38 +241,7 @@ def _update(
     )
     # Rounding drops the variables in large units from the real step, which would make Z singular.
     correction = jnp.outer(
-        jnp.where(learned, meant, 0), jnp.where(jnp.isfinite(weights), weights, 0)
+        jnp.where(learned, search.alpha * search.direction, 0),
+        jnp.where(jnp.isfinite(weights), weights, 0),
     )
     return scale * state.root + correction, learned
-
-
-def _respect_bounds(
-    task: Task, root: Array, pinned: Array | None, now: Point, learned: Array
-) -> tuple[Array, Array | None]:
-    """Decouple the variables on a bound, so that ZZᵀ inverts the Hessian of the others."""
-    if task.box is None or pinned is None:
-        return root, None
-    touching, index = task.box.touches(now.x), jnp.arange(len(root))
-
-    def decouple(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        # A reflection puts all of row i into column i, which is then dropped.
-        root, pinned, waiting = carry
-        axis = index == jnp.min(jnp.where(waiting, index, len(root)))
-        row = dot(axis.astype(root.dtype), root)
-        width = jnp.sqrt(dot(row, row))
-        mirror = row * reciprocal(width) + axis * jnp.where(row < 0, -1, 1)
-        root -= jnp.outer(dot(root, mirror), mirror * (2 / dot(mirror, mirror)))
-        width = jnp.maximum(width, jnp.finfo(root.dtype).tiny)
-        return (
-            jnp.where(axis | axis[:, None], 0, root),
-            jnp.where(axis, width, pinned),
-            waiting & ~axis,
-        )
-
-    is_released = dot(jnp.where(index == index[:, None], root, 0), jnp.ones_like(pinned)) != 0
-    was_free = (pinned == 0) | (learned & is_released)
-    root, pinned, _ = lax.while_loop(
-        lambda carry: jnp.any(carry[2]), decouple, (root, pinned, touching & was_free)
-    )
-    pinned = jnp.where(touching, pinned, 0)
-    return jnp.where((index == index[:, None]) & touching, task.free(now, pinned), root), pinned
