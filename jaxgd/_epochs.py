@@ -31,6 +31,9 @@ class Best(NamedTuple):
     loss: Any
     epoch: Any
 
+    def is_stale(self, epoch: Any, patience: Any) -> Any:
+        return (self.epoch > 0) & (epoch - self.epoch >= patience)
+
 
 class Growth(NamedTuple):
     """Whether the loss has grown a millionfold, or a hundredfold and is still rising."""
@@ -154,9 +157,9 @@ def _epoch(trainer: Trainer, state: State) -> tuple[State, Record]:
         if best:
             now = Best(answer, model_state, held_out.astype(best.loss.dtype), epoch)
             best = select(now.loss < best.loss, now, best)
-            is_over = finite & (epoch - best.epoch >= trainer.patience)
+            is_over = finite & best.is_stale(epoch, trainer.patience)
             status = jnp.where(is_over, jnp.int32(Status.CONVERGED), status)
-            is_useless = jnp.isnan(now.loss) | (is_over & (best.epoch == 0))
+            is_useless = jnp.isnan(now.loss) | ((epoch >= trainer.patience) & (best.epoch == 0))
             status = jnp.where(is_useless, jnp.int32(Status.NON_FINITE), status)
     state = State(leaves, model_state, optimizer, state.key, epoch, status, best, growth)
     return state, Record(loss, held_out, aux)

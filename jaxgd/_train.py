@@ -190,7 +190,9 @@ def train(
         )
         if resume is None:
             state = dataclasses.replace(state, optimizer=run_traced(program.init, start.leaves))
-        return (trainer, _resumed(resume.state, state) if resume else state), (start, join_state)
+        else:
+            state = _resumed(resume.state, state, patience)
+        return (trainer, state), (start, join_state)
 
     precision, (trainer, state), (start, join_state) = _precision.prepare(
         build, params, data, dtype
@@ -280,7 +282,7 @@ def _read_rows(data: PyTree, name: str, precision: Precision) -> PyTree:
     return join([precision.cast(a) if jnp.issubdtype(a.dtype, jnp.inexact) else a for a in leaves])
 
 
-def _resumed(state: State, like: State) -> State:
+def _resumed(state: State, like: State, patience: int | None) -> State:
     def outline(state: State) -> Any:
         parts = state.leaves, state.model_state, state.optimizer, state.best
         return jax.tree.structure(parts), [(a.shape, a.dtype) for a in jax.tree.leaves(parts)]
@@ -289,4 +291,6 @@ def _resumed(state: State, like: State) -> State:
         raise ValueError(
             "resume comes from a run with other params, model_state, optimizer, patience or dtype"
         )
-    return dataclasses.replace(state, status=np.int32(Status.RUNNING))
+    is_over = state.best is not None and state.best.is_stale(state.epoch, patience)
+    status = jnp.where(is_over, jnp.int32(Status.CONVERGED), jnp.int32(Status.RUNNING))
+    return dataclasses.replace(state, status=status)

@@ -15,6 +15,8 @@ from problems import rosenbrock, wavy
 
 import jaxgd
 from jaxgd import GD, ConvergenceWarning, Status
+from jaxgd._methods.base import Proposal
+from jaxgd._pytree import record
 
 SEARCHING = ["gd", "bfgs", "lbfgs", "newton"]
 
@@ -320,6 +322,22 @@ def test_wrong_gradient_stalls(method):
     for x0 in np.linspace(0.3, 5, 12):
         with pytest.warns(ConvergenceWarning, match="Stalled"):
             jaxgd.minimize(lambda x: jax.lax.stop_gradient(2 * x**2) - x**2, x0, method=method)
+
+
+def test_trials_that_are_all_rejected_do_not_go_on_for_ever():
+    @record
+    class Refusing(jaxgd.BFGS):
+        def accepts(self, task, state, step, scales):
+            return jnp.bool_(False)
+
+        def propose(self, task, state, outcome):
+            state, proposal = super().propose(task, state, outcome)
+            return state, Proposal(proposal.x, proposal.nearness.provided(False), jnp.bool_(False))
+
+    with pytest.warns(ConvergenceWarning):
+        r = jaxgd.minimize(rosenbrock, [-1.2, 1], method=Refusing())
+    assert r.nit == 0
+    assert r.nfev < 20_000
 
 
 def test_objective_with_only_a_first_derivative():

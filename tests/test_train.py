@@ -158,6 +158,15 @@ def test_model_state_of_nan_is_no_success():
     assert np.isfinite(t.model_state)
 
 
+def test_a_run_that_stopped_early_resumes_only_with_more_patience():
+    options = {"optimizer": optax.adam(0.3), "validation": DATA, "epochs": 100}
+    t = train(dropout_loss, START, DATA, patience=2, **options)
+    again = train(dropout_loss, START, DATA, patience=2, resume=t, **options)
+    assert (again.epochs, again.status) == (t.epochs, Status.CONVERGED)
+    assert_array_equal(again.history.loss, t.history.loss)
+    assert train(dropout_loss, START, DATA, patience=3, resume=t, **options).epochs > t.epochs
+
+
 def test_resume_with_other_options_is_refused():
     t = train(loss, START, DATA)
     with pytest.raises(ValueError, match="resume needs validation"):
