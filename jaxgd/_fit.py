@@ -11,6 +11,7 @@ from jax import Array
 
 from . import _device, _precision, _settings
 from ._arguments import explained
+from ._bounds import read_fixed
 from ._data import Discrete, discrete_types, refuse_misaligned
 from ._fit_result import FitResult
 from ._fitting import Fitting
@@ -20,10 +21,10 @@ from ._loop import Solution
 from ._losses import check_loss
 from ._methods.lm import LevenbergMarquardt
 from ._observations import Observations, shaped_like_y
-from ._params import Parameters, is_integer
+from ._params import Parameters, is_integer, is_parameter
 from ._precision import Precision
 from ._predictors import Model, explained_tuple, read_predictors
-from ._pytree import PyTree, is_array, is_traced
+from ._pytree import PyTree, is_array, is_traced, split
 from ._settings import Options
 from ._snapshot import reuse
 from ._status import Status
@@ -134,7 +135,7 @@ def build_job(
     raw, join_x = read_predictors(x, precision)
     given = tuple(None if a.dtype == bool else to for a, to in zip(raw, given or discrete_types(x)))
     if is_guess(p0):
-        p0 = _guess(p0, raw, given, join_x, data, precision)
+        p0 = _detached(_guess(p0, raw, given, join_x, data, precision), options.solver.fixed)
     start = Parameters(p0, "p0", precision)
     start.require_finite()
 
@@ -223,6 +224,15 @@ def _guess(
         reads = guess, join_x(_shapes(x)), jax.tree.map(shape_of, data), given, precision
         traced, _ = reuse(lambda: with_most_floats(trace_guess, given), *reads)
     return restore(run_traced(traced, x, data))
+
+
+def _detached(start: PyTree, fixed: Any) -> PyTree:
+    """A guess moves the fit only where it is `fixed`, and its own derivative is often NaN."""
+    if not is_traced(start):
+        return start
+    leaves, join = split(start, is_parameter)
+    matters = [is_traced(mask) or np.any(np.asarray(mask)) for mask in read_fixed(fixed, start)]
+    return join([a if m else jax.lax.stop_gradient(a) for a, m in zip(leaves, matters)])
 
 
 def as_fit_result(

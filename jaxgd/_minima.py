@@ -9,6 +9,7 @@ from jax import Array
 lazy import scipy.sparse
 
 from ._batch import run_rows
+from ._linalg import length, reciprocal
 from ._methods.bfgs import BFGS
 from ._methods.choose import BFGS_LIMIT
 from ._minimize import Minimisation
@@ -38,6 +39,8 @@ class Merger:
         self.precision = Precision(job.settings.layout.dtype, to_numpy=True, uniform=True)
         self.eps = job.traits.eps
         self.floor = 100 * self.eps * np.median(np.abs(ends.value))
+        if job.settings.limits or job.settings.prox:
+            self.ends = ends._replace(grad=self._map(self._slope_left, ends.x))
 
     def labels(self) -> tuple[np.ndarray, np.ndarray]:
         """The best run of each minimum, best first, and each run's minimum (-1 for a saddle)."""
@@ -51,6 +54,14 @@ class Merger:
             leaders, labels = leaders[first], np.argsort(groups[first])[groups][labels]
         kept = ~self._is_saddle(self.ends.take(leaders))
         return leaders[kept], np.where(kept, np.cumsum(kept) - 1, -1)[labels]
+
+    def _slope_left(self, rows: list[Array]) -> Array:
+        """The gradient without the part that a bound or a prox bears, which shows no doubt."""
+        task, x = self._job_from(rows[0]).task(), rows[0]
+        grad = task.complete(task.objective.evaluate(x)).grad
+        rate = self.eps**0.5 * (length(x) + self.spread.sum()) * reciprocal(length(grad))
+        outside, slope = x - rate * grad, task.with_penalty(x, grad)
+        return jax.jvp(lambda point: task.feasible(point, rate), (outside,), (slope,))[1]
 
     def _merge_neighbours(self, ends: Ends, rng: np.random.Generator) -> np.ndarray:
         """Copies of one minimum lie side by side when sorted by value, or along any direction."""

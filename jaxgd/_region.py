@@ -29,12 +29,12 @@ def read_region(bounds: Any, precision: Precision) -> tuple[PyTree, PyTree]:
         raise ValueError("bounds: lower and upper must have the same keys, to draw points between")
 
     def widen(side: Any, other: Any) -> Any:
-        xp = jnp if is_traced((side, other)) else np
-        if xp is np and not np.isfinite(side).all():
+        shape = np.broadcast_shapes(np.shape(side), np.shape(other))
+        if is_traced(side):
+            return jnp.broadcast_to(precision.cast(side), shape)
+        if not np.isfinite(side).all():
             raise ValueError("bounds must be finite, to draw points between them")
-        return xp.broadcast_to(
-            precision.cast(side), np.broadcast_shapes(np.shape(side), np.shape(other))
-        )
+        return np.broadcast_to(precision.cast(np.asarray(side)), shape)
 
     return jax.tree.map(widen, lower, upper), jax.tree.map(widen, upper, lower)
 

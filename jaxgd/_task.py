@@ -110,9 +110,11 @@ class Task:
 
     def held(self, x: Array, grad: Array) -> Array:
         """The entries that are fixed, or that the objective and penalty press against a bound."""
-        return (
-            self.box.holds(x, self.with_penalty(x, grad)) if self.box else jnp.zeros(len(x), bool)
-        )
+        if self.box is None:
+            return jnp.zeros(len(x), bool)
+        # JAX takes the slope of |x| at 0 from the right, which may be outside.
+        inside = jnp.where((x == 0) & (self.box.upper == 0), -jnp.finfo(x.dtype).tiny, x)
+        return self.box.holds(x, self.with_penalty(inside, grad))
 
     def complete(self, point: Point) -> Point:
         """Add the penalty, and clear the parts of the gradient that can never be followed."""
