@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ._linalg import length, reciprocal
+from ._linalg import dot, length, reciprocal
 
 
 class Constraint(NamedTuple):
@@ -31,12 +31,19 @@ class Constraint(NamedTuple):
         # A short step, and a stable one, or a leftover gradient would carry small units to a wall.
         short = eps**0.35 * length(x) * reciprocal(length(grad))
         step, rate = lax.stop_gradient((jnp.where((short > 0) & (short < rate), short, rate), rate))
-        along = lax.stop_gradient(jax.jacfwd(project)(x - step * grad))
-        kept, directions = jnp.linalg.eigh(along)
-        bend = jnp.where(1 - kept > 4 * eps * len(x), 1 - kept, 0)
-        stiffness = jnp.where(kept < 0.5, 1 / rate, bend / step)
-        springs = (directions * jnp.sqrt(stiffness)).T * (jnp.diagonal(along) != 1)
-        return cls(along, springs, jnp.sum(kept < 0.5, dtype=jnp.int32))
+        least = 4 * eps * jnp.abs(x)  # which rounding cannot hide
+        move = jnp.where(jnp.abs(step * grad) < least, jnp.sign(grad) * least, step * grad)
+        along = jax.jacfwd(project)(x - move)
+
+        kept, directions = jnp.linalg.eigh(lax.stop_gradient(along))
+        is_normal, is_curved = kept < eps**0.5, 1 - kept > 8 * eps * len(x)
+        pulls = jnp.sqrt(jnp.where(is_normal, 1 / rate, is_curved * kept * (1 - kept) / step))
+        springs = (directions * pulls).T * (jnp.diagonal(along) != 1)
+        # Equal eigenvalues have no derivative, so that enters by a factor whose value is I.
+        bend, units = (along - dot(along, along)) / step, directions * reciprocal(pulls)
+        change = dot(units.T, dot(bend - lax.stop_gradient(bend), units))
+        factor = jnp.linalg.cholesky(jnp.eye(len(x), dtype=x.dtype) + change, upper=True)
+        return cls(along, dot(factor, springs), jnp.sum(is_normal, dtype=jnp.int32))
 
     @property
     def walls(self) -> Array:

@@ -55,9 +55,12 @@ def from_constrained_jacobian(
     columns = jnp.vstack([jacobian, constraint.springs]).T
     norms = norm(columns)
     factor = factored(columns * reciprocal(norms)[:, None])
-    share = factored(dot(jacobian * reciprocal(norms), factor.inverse).T).r
+    root = reciprocal(norms)[:, None] * factor.inverse
+    share = factored(dot(jacobian, root).T).r
+    kept = jnp.where(jnp.any(root != 0, axis=1), norms, 0)
+    spread = kept[:, None] * dot(constraint.along, dot(root, share.T))
     model = Linearisation(model.length, norms, factor)
-    return from_jacobian(model, ~constraint.walls, sigma, eps, dot(factor.inverse, share.T))
+    return from_jacobian(model, ~constraint.walls, sigma, eps, spread)
 
 
 def propagate(errors: Errors, gradients: Array) -> Array:
@@ -106,9 +109,10 @@ def from_constrained_likelihood(objective: Objective, x: Array, constraint: Cons
 
     def on_the_set(u: Array) -> Array:
         pull = dot(springs, u - origin)
-        return objective.value(origin + dot(along, u - origin)) + dot(pull, pull) / 2
+        return objective.value(x + dot(along, u - origin)) + dot(pull, pull) / 2
 
-    stderr, root = from_likelihood(Objective(on_the_set, objective.traits), x, ~constraint.walls)
+    reduced = Objective(on_the_set, objective.traits)
+    stderr, root = from_likelihood(reduced, origin, ~constraint.walls)
     root = dot(along, root)
     return Errors(jnp.where(jnp.isfinite(stderr), norm(root), stderr), root)
 

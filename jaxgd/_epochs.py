@@ -49,14 +49,18 @@ class Growth(NamedTuple):
         def size(leaves: list[Array]) -> Any:
             return sum(jnp.sum(jnp.abs(a), dtype=self.first_size.dtype) for a in leaves)
 
-        first = jnp.abs(losses[: max(len(losses) // 4, 2)]).max(), size(before.leaves)
+        opening = losses[: max(len(losses) // 4, 1 + (len(losses) > 3))]
+        first = jnp.abs(opening).max(), size(before.leaves)
         first_loss, first_size = select(before.epoch == 0, first, self[2:])
         early = jnp.maximum(self.early_loss, jnp.where(before.epoch < 2, jnp.abs(mean), 0))
         # The first steps may have met an exact fit or only easy rows, so it takes more signs.
         runs_off = (size(leaves) > 10 * first_size) & (losses[-2:].max() >= mean) & (mean >= early)
-        limit = jnp.where(runs_off & (first_loss > 0), 100 * first_loss, jnp.inf)
-        limit = jnp.minimum(limit, jnp.where(early > 0, 1e6 * early, jnp.inf))
-        return Growth(mean > limit, early, first_loss, first_size)
+        # One hard row can lift the mean, but not every batch.
+        has_risen = jnp.maximum(mean / 1e6, losses[len(losses) // 2 :].min() / 100) > first_loss
+        has_blown_up = (runs_off & has_risen & (first_loss > 0)) | (early > 0) & (
+            mean / 1e6 > early
+        )
+        return Growth(has_blown_up, early, first_loss, first_size)
 
 
 @record

@@ -71,7 +71,7 @@ def _unwrapped(jaxpr: Jaxpr, labels: list[Var]) -> Jaxpr:
     It does so by `select_n(i < 0, i, i + n)`, where this puts a number past the end for n.
     """
     for eqn in jaxpr.eqns:
-        if eqn.primitive.name in MOVES and _is_among(eqn.invars[0], labels):
+        if eqn.primitive.name in MOVES and all(_is_among(atom, labels) for atom in eqn.invars):
             labels = labels + eqn.outvars
     choices = [e.invars[1:] for e in _indexing(jaxpr) if e.primitive.name == "select_n"]
 
@@ -86,7 +86,8 @@ def _unwrapped(jaxpr: Jaxpr, labels: list[Var]) -> Jaxpr:
         if eqn.primitive.name == "add" and [eqn.invars[0], *eqn.outvars] in choices:
             index, n = eqn.invars
             if isinstance(n, Literal):
-                return eqn.replace(invars=[index, Literal(np.asarray(2**30, n.aval.dtype), n.aval)])
+                far = np.asarray(np.iinfo(n.aval.dtype).max, n.aval.dtype)
+                return eqn.replace(invars=[index, Literal(far, n.aval)])
         return eqn
 
     return jaxpr.replace(eqns=list(map(rewrite, jaxpr.eqns)))

@@ -99,6 +99,64 @@ def test_covariance_on_a_simplex_is_that_of_a_multinomial(dtype):
         jaxgd.covariance(nll, r)
 
 
+def test_a_wall_is_found_in_large_units():
+    def decay(p, t):
+        return p[0] * jnp.exp(-p[1] * t)
+
+    t, upper = np.linspace(0, 1000, 60), np.array([0.99e7, 1])
+    y = np.random.default_rng(0).normal(1e7 * np.exp(-t / 300), 1e5)
+    f = fit(
+        decay, t, y, [9e6, 0.003], prox=projection(projections.projection_box, 0 * upper, upper)
+    )
+    bounded = fit(decay, t, y, [9e6, 0.003], bounds=(0, upper))
+    assert f.at_bound.tolist() == [True, False]
+    assert_allclose(f.stderr, bounded.stderr, rtol=1e-4)
+
+
+def ridge_on_a_ball(radius, intercept=1.0):
+    """The errors of a fit, of its likelihood, and the fit's degrees of freedom."""
+
+    def model(p, a):
+        return a @ p["w"] + p["b"]
+
+    def nll(p):
+        return jnp.sum(jnp.square((model(p, a) - y) / 0.5)) / 2
+
+    rng = np.random.default_rng(0)
+    a = rng.normal(size=(100, 3))
+    a -= a.mean(axis=0)
+    y = rng.normal(a @ [0.5, 0.3, -0.4], 0.5) + intercept
+    ball = projection(lambda p: p | {"w": projections.projection_l2_ball(p["w"], radius)})
+    start = {"w": np.zeros(3), "b": intercept}
+    f = fit(model, a, y, start, sigma=0.5, absolute_sigma=True, prox=ball)
+    c = jaxgd.covariance(nll, jaxgd.minimize(nll, start, prox=ball), prox=ball)
+    return f.stderr["w"], c.stderr["w"], f.dof
+
+
+def test_errors_on_a_ball_do_not_depend_on_a_large_intercept():
+    for large, small in zip(ridge_on_a_ball(0.2, 1e6), ridge_on_a_ball(0.2)):
+        assert_allclose(large, small, rtol=0.01)
+
+
+def test_derivative_of_the_errors_by_the_radius():
+    def errors(radius):
+        return jnp.stack(ridge_on_a_ball(radius)[:2])
+
+    with jax.enable_x64():
+        assert_allclose(jax.jacrev(errors)(0.2), (errors(0.201) - errors(0.199)) / 0.002, rtol=1e-3)
+
+
+@pytest.mark.parametrize("side", [-1, 1])
+def test_errors_beside_a_parameter_that_l1_holds_on_a_bound_of_zero(side):
+    rng = np.random.default_rng(0)
+    a = rng.normal(rng.normal(size=(50, 1)), 0.15, (50, 2))
+    y = rng.normal(2 * a[:, 0], 0.3)
+    bounds = np.sort([[-np.inf, 0], [np.inf, side * np.inf]], axis=0)
+    prox = jaxgd.prox.l1([0, 2])
+    f = fit(lambda p, a: a @ p, a * [1, -side], y, [0, 0], bounds=tuple(bounds), prox=prox)
+    assert_allclose(f.stderr, [np.sqrt(f.chi2 / f.dof / np.sum(a[:, 0] ** 2)), np.nan])
+
+
 def test_covariance_of_a_direction_comes_from_the_curve_of_the_sphere():
     def errors(total):
         def nll(direction):

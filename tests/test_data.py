@@ -99,6 +99,15 @@ def test_groups_with_no_rows_are_undetermined():
     assert np.flatnonzero(np.isfinite(f.stderr)).tolist() == [3, 6]
 
 
+@pytest.mark.parametrize("dtype", ["int8", "int32"])
+def test_an_index_of_minus_one_that_the_model_writes_is_the_last(dtype):
+    def model(p, g):
+        return p[g.astype(dtype)] - p[jnp.pad(g[:-1], (1, 0), constant_values=-1)] / 2
+
+    g = np.array([0, 1, 2, 1, 0])
+    assert_allclose(jaxgd.fit(model, g, model(np.arange(1.0, 4), g), [0, 0, 0]).params, [1, 2, 3])
+
+
 def test_integer_arithmetic_that_is_no_index_is_left_alone():
     def model(p, x):
         return p[0] * jax.lax.select(x < 0, x + 12, x) + p[1] * (x & 1)

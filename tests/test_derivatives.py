@@ -231,3 +231,21 @@ def test_minimum_at_a_kink_has_no_plausible_derivative():
         return jaxgd.minimize(lambda x: (x - 1) ** 2 / 2 + weight * jnp.abs(x), 1.0).x
 
     assert_allclose(jax.vmap(jax.grad(solution))(jnp.array([0.5, 2.0])), [-1, np.nan], rtol=1e-5)
+
+
+@pytest.mark.parametrize("fixed", [None, ["height"]])
+def test_a_guess_matters_only_where_it_is_fixed(fixed):
+    def peak(p, x):
+        return p["height"] * jnp.exp(-((x - p["centre"]) ** 2))
+
+    def guess(x, y):
+        return {"height": jnp.nanmax(y), "centre": jnp.nansum(x * y) / jnp.nansum(y)}
+
+    x = jnp.linspace(-3, 3, 31)
+    y = jnp.exp(-(x**2)).at[10].set(jnp.nan)
+
+    def fitted(shift, scale):
+        return jaxgd.fit(peak, x + shift, jnp.where(y > 0, scale, 1) * y, guess, fixed=fixed).params
+
+    slopes = jax.jacrev(fitted, (0, 1))(0.0, 1.0)
+    assert_allclose([slopes["centre"], slopes["height"]], np.eye(2), atol=1e-5)

@@ -180,3 +180,22 @@ def test_a_swarm_that_gathers_at_a_pole_has_not_converged(fun):
     with pytest.warns(jaxgd.ConvergenceWarning):
         m = jaxgd.particle_swarm(fun, (0, 1))
     assert not m.success
+
+
+@pytest.mark.parametrize("weight", [0, 0.8])
+def test_minima_on_bounds_behind_a_narrow_hill(weight):
+    def fun(x):
+        return jnp.sum(jnp.cos(2 * x) + (0.8 - weight) * x)
+
+    prox = jaxgd.prox.l1(weight) if weight else None
+    m = jaxgd.multistart(fun, 256, bounds=(np.full(2, 0.1), np.full(2, 3)), prox=prox)
+    ends = 0.1, (np.pi - np.arcsin(0.4)) / 2
+    assert_allclose(
+        sorted(m.minima.x.round(6).tolist()), [[a, b] for a in ends for b in ends], 1e-5
+    )
+
+
+def test_jax_scalars_as_bounds_under_jit():
+    bounds = jnp.array(-5.0), jnp.array(5.0)
+    best = jax.jit(lambda s: jaxgd.multistart(lambda x: (x - s) ** 2, 8, bounds=bounds).x)
+    assert_allclose(best(0.5), 0.5)

@@ -207,6 +207,12 @@ def test_a_short_run_that_ends_far_above_its_start_is_no_success(rate, patience)
     assert t.status == Status.DIVERGED
 
 
+def test_an_outlier_in_the_last_batch_is_no_blow_up():
+    x = np.random.default_rng(0).normal(size=(330, 3)).astype("float32")
+    y = np.where(np.arange(330) < 3, 30, x[:, 0] / 10)
+    assert jax.vmap(lambda key: train(loss, START, (x, y), key=key))(jnp.arange(100)).success.all()
+
+
 @pytest.mark.parametrize("epochs", [1, 2, 6])
 @pytest.mark.parametrize("batch_size", [8, 100])
 def test_adam_leaving_an_exact_fit_has_not_diverged(epochs, batch_size):

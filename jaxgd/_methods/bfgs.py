@@ -126,7 +126,8 @@ class BFGS(LineSearchMethod):
         if task.box and task.objective.traits.has_kinks:
             may_learn = outcome.accepted | _is_null_step(state.search, outcome)
             may_learn &= state.scaled & ~_is_probing(state)
-            search, way = walls.straightened(task, *state[:3], outcome, may_learn)
+            meant = state.search, state.way
+            search, way = walls.straightened(task, state.root, *meant, outcome, may_learn)
             state = state._replace(search=search, way=way)
         probed = _is_probing(state) & ~outcome.accepted
         change = dot(outcome.step.trial.grad - outcome.step.before.grad, state.root)
