@@ -6,6 +6,7 @@ the right-hand side at fixed x.
 """
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -43,6 +44,9 @@ def tangent(
     layout = task.settings.layout
     x = layout.flatten(solution.x)
     hessian_times = task.objective.hessian_times(x)
+    if task.objective.traits.reverse_only and len(x) <= DENSE_LIMIT:
+        # JAX cannot transpose a product that goes through `odeint`.
+        hessian_times = functools.partial(dot, task.objective.hessian(x))
     held = task.held(x, layout.flatten(solution.grad))
     # Any t gives the same derivative. This one loses the fewest digits.
     rate = lax.stop_gradient(inverse_curvature(hessian_times, x, held))

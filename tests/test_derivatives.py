@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from jax.experimental.ode import odeint
 from numpy.testing import assert_allclose
 from problems import START, X, noisy_peaks, peak
 
@@ -249,3 +250,15 @@ def test_a_guess_matters_only_where_it_is_fixed(fixed):
 
     slopes = jax.jacrev(fitted, (0, 1))(0.0, 1.0)
     assert_allclose([slopes["centre"], slopes["height"]], np.eye(2), atol=1e-5)
+
+
+def test_gradient_of_a_fit_that_solves_an_ode():
+    def decay(p, t):
+        return odeint(lambda u, _: -p[1] * u, p[0], t)
+
+    def fitted_rate(rate):
+        t = jnp.linspace(0, 2, 9)
+        return jaxgd.fit(decay, t, 2 * jnp.exp(-(rate**2) * t), jnp.ones(2)).params[1]
+
+    with jax.enable_x64():
+        assert_allclose(jax.grad(fitted_rate)(0.7), 1.4, rtol=1e-5)
