@@ -38,7 +38,9 @@ class Merger:
         self.job, self.ends, self.spread = job, ends, spread
         self.precision = Precision(job.settings.layout.dtype, to_numpy=True, uniform=True)
         self.eps = job.traits.eps
-        self.floor = 100 * self.eps * np.median(np.abs(ends.value))
+        # Against a constraint, the slope shows the size of terms that cancel in the value.
+        terms = np.abs(ends.value) + np.abs(ends.grad) @ np.abs(ends.x).mean(axis=0)
+        self.floor = 100 * self.eps * np.median(terms)
         if job.settings.limits or job.settings.prox:
             self.ends = ends._replace(grad=self._map(self._slope_left, ends.x))
 

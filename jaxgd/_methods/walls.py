@@ -43,10 +43,8 @@ def straightened(
         counts &= length((dot(root, source) - chord) * units) < length(chord * units) / 100
         return select(counts, (search._replace(direction=chord), source), (search, way))
 
-    has_kink = (step.curvature > 0) & (
-        jnp.abs(6 * step.meeting - 3 * step.curvature) > step.curvature
-    )
-    is_due = may_learn & has_kink & ~is_straight(task, search, step)
+    is_lopsided = jnp.abs(step.meeting - step.curvature / 2) > step.curvature / 6
+    is_due = may_learn & (step.curvature > 0) & is_lopsided & ~is_straight(task, search, step)
     return rarely(is_due, solve, (search, way))
 
 
