@@ -80,7 +80,8 @@ def _unwrapped(jaxpr: Jaxpr, labels: list[Var]) -> Jaxpr:
             return eqn
         if eqn.primitive.name in _CALLS:
             body = eqn.params["jaxpr"]
-            body = _inlined(body) if eqn.primitive.name == "jit" else body
+            # A checkpoint cannot hold the constants that inlining may bring.
+            body = body if eqn.primitive.name == "remat2" else _inlined(body)
             inner = [v for v, atom in zip(body.invars, eqn.invars) if _is_among(atom, labels)]
             return eqn.replace(params=eqn.params | {"jaxpr": _unwrapped(body, inner)})
         if eqn.primitive.name == "add" and [eqn.invars[0], *eqn.outvars] in choices:
