@@ -57,9 +57,8 @@ class Growth(NamedTuple):
         runs_off = (size(leaves) > 10 * first_size) & (losses[-2:].max() >= mean) & (mean >= early)
         # One hard row can lift the mean, but not every batch.
         has_risen = jnp.maximum(mean / 1e6, losses[len(losses) // 2 :].min() / 100) > first_loss
-        has_blown_up = (runs_off & has_risen & (first_loss > 0)) | (early > 0) & (
-            mean / 1e6 > early
-        )
+        is_millionfold = (early > 0) & (mean / 1e6 > early)
+        has_blown_up = is_millionfold | (runs_off & has_risen & (first_loss > 0))
         return Growth(has_blown_up, early, first_loss, first_size)
 
 

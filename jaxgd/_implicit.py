@@ -75,10 +75,13 @@ def tangent(
     else:
         solve, solve_transposed, regular = _matrix_free(projection, curvature, x, task.eps)
 
+    def newton(grad: Array) -> Array:
+        return solve(projection(-rate * grad))
+
     # A failed problem takes no part in the arithmetic, so a caller who masks it out gets no NaN ...
     ok = solution.success & regular
     if task.settings.tol is None:
-        ok &= _is_smooth(task, solution.fun, x, held, lambda grad: solve(projection(-rate * grad)))
+        ok &= _is_smooth(task, solution.fun, x, held, hessian_times, newton)
     masked = {i: jnp.where(ok, t, 0) for i, t in tangents.items()}
 
     def fixed_point(inputs: dict[int, Array]) -> Array:
@@ -111,7 +114,9 @@ def tangent(
     return result._replace(history=path[0], oscillation=path[1])
 
 
-def _is_smooth(task: Task, value: Array, x: Array, held: Array, newton: Linear) -> Array:
+def _is_smooth(
+    task: Task, value: Array, x: Array, held: Array, hessian_times: Linear, newton: Linear
+) -> Array:
     """Whether the Hessian foretells the slope after Newton's step, as it does not across a kink."""
 
     def free(vector: Array) -> Array:
@@ -121,7 +126,7 @@ def _is_smooth(task: Task, value: Array, x: Array, held: Array, newton: Linear) 
     end = x + free(newton(free(task.with_penalty(x, grad))))
     end = task.box.clip(end) if task.box else end
     step, size = end - x, jnp.abs(x) + jnp.abs(task.start)
-    foretold, terms = map(free, map(task.objective.hessian_times(x), (step, x)))
+    foretold, terms = free(hessian_times(step)), free(hessian_times(x))
     surprise = dot(step, free(task.objective.evaluate(end).grad) - grad - foretold)
     # A solve inside the objective leaves noise in the eighth digit.
     digits = max(1e-7, 10 * task.eps)
