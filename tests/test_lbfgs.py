@@ -112,8 +112,10 @@ def test_a_logistic_loss_on_separable_data_is_never_a_success(dtype):
 
 
 @pytest.mark.parametrize(("dtype", "weight"), [("float64", 1), ("float32", 10)])
-@pytest.mark.parametrize("culprit", ["stop_gradient", "custom_jvp"])
-def test_a_penalty_that_the_gradient_leaves_out_is_no_success(culprit, dtype, weight):
+@pytest.mark.parametrize(
+    ("culprit", "n"), [("stop_gradient", 120), ("custom_jvp", 120), ("stop_gradient", 3)]
+)
+def test_a_penalty_that_the_gradient_leaves_out_is_no_success(culprit, n, dtype, weight):
     hide = jax.lax.stop_gradient
     if culprit == "custom_jvp":
         hide = jax.custom_jvp(lambda a: a)
@@ -121,10 +123,10 @@ def test_a_penalty_that_the_gradient_leaves_out_is_no_success(culprit, dtype, we
 
     def solve(features, y):
         return jaxgd.minimize(
-            lambda w: jnp.sum((features @ w - y) ** 2) + weight * hide(w @ w), np.zeros(120, dtype)
+            lambda w: jnp.sum((features @ w - y) ** 2) + weight * hide(w @ w), np.zeros(n, dtype)
         )
 
     rng = np.random.default_rng(0)
-    features = rng.normal(size=(8, 300, 120)).astype(dtype)
-    y = rng.normal(features @ rng.normal(size=120)).astype(dtype)
-    assert np.all(jaxgd.batch(solve)(features, y).status == jaxgd.Status.STALLED)
+    features = rng.normal(size=(8, 300, n)).astype(dtype)
+    y = rng.normal(features @ rng.normal(size=n)).astype(dtype)
+    assert not jaxgd.batch(solve)(features, y).success.any()

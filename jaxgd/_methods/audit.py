@@ -65,6 +65,7 @@ class Audit(NamedTuple):
         may_hide = jnp.where(is_first, is_suspect, ~is_parabola)
         if self.survey is not None:
             may_hide &= (self.survey.probes_left == 0) & ~is_early
+        may_hide |= is_first & (_missed_slope(task, outcome) != 0)
         return jnp.where(is_flat, has_room, may_hide) & step.finite & (last.rejections < MOST_LOOKS)
 
     def trusts(self, search: Search, step: Step) -> Array:
@@ -246,6 +247,10 @@ def repeated(
     # Curvature lost in rounding may be that of a variable in large units, so go on downhill.
     is_downhill = (step.slope != 0) & (last.rejections < MOST_LOOKS - 1)
     crosses = jnp.where(is_downhill, curves_up(task, outcome), step.curvature > 0)
+    # Where the values belie the gradient, go to the minimum that they show.
+    missed = _missed_slope(task, outcome)
+    is_belied = (missed != 0) & (last.rejections == 0)
+    crosses = jnp.where(is_belied, missed > 0, crosses)
     # A saddle such as that of xy is flat along each dormant axis, so turn to where it pulled.
     turn = jnp.where(step.slope == 0, reciprocal(length(change)), 0)
     turns = (turn > 0) & (step.curvature == 0)
@@ -255,7 +260,27 @@ def repeated(
     direction = dot(root, way)
     further = last.alpha * jnp.where(turns, 1, _lengthening(task, outcome))
     alpha = jnp.where(crosses, look(outcome, direction, last.rejections), further)
+    alpha = jnp.where(is_belied, jnp.abs(missed), alpha)
     return Search(direction, alpha, last.rejections + 1), way
+
+
+def _missed_slope(task: Task, outcome: Outcome) -> Array | float:
+    """What a wrong gradient hides of a probe's slope, in units where its curvature is 1, or 0."""
+    if not task.objective.traits.overrides_gradient:
+        return 0.0
+    step, size = outcome.step, terms(outcome.now.value, outcome.scales)
+    missed = (step.rise - (step.slope + step.end_slope) / 2) * lax.rsqrt(step.curvature)
+    # A kink explains a little, and an adaptive solver's gradient is always a little off.
+    is_clear = missed**2 > jnp.maximum(4 * step.curvature, task.eps**0.5 * size)
+    return jnp.where(is_clear & (step.curvature > 0), missed, 0)
+
+
+def belies_gradient(task: Task, search: Search, step: Step) -> Array | bool:
+    """Whether a repeated probe fell as far as the values foretold, while its slopes rose."""
+    if not task.objective.traits.overrides_gradient:
+        return False
+    errors = jnp.stack([step.curvature, 2 * (step.slope - step.rise)]) / search.alpha**2 - 1
+    return (search.rejections == 1) & (length(errors) < 0.3)
 
 
 def met_a_cliff(task: Task, search: Search, outcome: Outcome) -> Array:
