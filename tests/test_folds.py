@@ -91,3 +91,37 @@ def test_equal_factors_do_not_end_on_their_saddle():
     f = jaxgd.fit_many(lambda p, t: p[0] + p[1] * p[2] * t, T, y, np.array([0.0, 1, 1]))
     assert f.success.all()
     assert_allclose(f.params[:, 1] * f.params[:, 2], np.polyfit(T, y.T, 1)[0], rtol=1e-6)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("links", [[1, 1], [0.5, 0.45, 0.4, 0.3, 0.2, 0.15]])
+def test_a_straight_arm_bends_unless_its_target_is_out_of_reach(links, dtype):
+    def reach(target):
+        def miss(joints):
+            angles = jnp.cumsum(joints)
+            return jnp.array([jnp.cos(angles), jnp.sin(angles)]) @ np.array(links, dtype) - target
+
+        return jaxgd.least_squares(miss, np.zeros(len(links), dtype))
+
+    distance, angle = np.r_[0.6:1.98:14j, 2.2, 2.5], np.linspace(-2.5, 2.5, 16)
+    r = jaxgd.batch(reach)((distance * [np.cos(angle), np.sin(angle)]).T.astype(dtype))
+    assert r.success.all()
+    assert_allclose(np.sqrt(2 * r.fun), np.maximum(distance - 2, 0), atol=1e-4)
+
+
+def test_a_penalty_does_not_hold_a_product_on_its_saddle():
+    r = jaxgd.least_squares(lambda p: jnp.r_[p[0] * p[1] - 1, p / 10], np.zeros(2))
+    assert_allclose(r.x[0] * r.x[1], 0.99, rtol=1e-6)
+
+
+def test_an_amplitude_keeps_off_its_bound_until_the_phase_has_turned():
+    phases = np.array([-2.5, -2.2, 2.2, 2.5])
+    waves = 5 + 2 * np.sin(T + phases[:, None])
+    f = jaxgd.fit_many(
+        lambda p, t: p[0] + p[1] * jnp.sin(t + p[2]),
+        T,
+        waves,
+        np.array([0.0, 1, 0]),
+        bounds=(np.array([-np.inf, 0, -np.inf]), None),
+    )
+    assert_allclose(f.params[:, 1], 2, rtol=1e-6)

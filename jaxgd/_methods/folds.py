@@ -1,7 +1,8 @@
 """Levenberg-Marquardt at a fold: where a parameter enters as s², and s is 0.
 
 A width added in quadrature has one, and so has a height in the plane of its beacons. The column of
-the Jacobian vanishes there, so the Gauss-Newton model cannot tell a saddle from a minimum.
+the Jacobian vanishes there, so the Gauss-Newton model cannot tell a saddle from a minimum. A straight
+arm has one in a mixture of its joints, whose columns then repeat each other.
 
 A parameter that starts or lands on its fold is dormant: no step would move it. Before the run ends
 it is nudged a tiny way, where its slope shows whether it leads downhill.
@@ -10,36 +11,52 @@ it is nudged a tiny way, where its slope shows whether it leads downhill.
 import jax.numpy as jnp
 from jax import Array
 
-from .._linalg import reciprocal
+from .._linalg import dot, reciprocal
+from .._objective import Point
 from .._task import Task
 from .base import Step
-from .lm_stopping import independent
+from .lm_stopping import independent, rank_of
 
 
-def nudged(task: Task, x: Array, dormant: Array, tries: Array) -> tuple[Array, Array]:
+def nudged(task: Task, now: Point, tries: Array) -> tuple[Array, Array]:
     """Whether a nudge is left after so many `tries`, and the point that it leads to.
 
     A product of two parameters leads down only one way. So the later nudges take their signs from
     the bits of each one's place among the dormant, which gives every pair opposite signs once.
     """
-    distance = task.eps**0.5 * jnp.abs(x) + jnp.finfo(x.dtype).tiny ** 0.4
+    x, (length, norms, factor) = now.x, now.linearised
+    dropped = jnp.all(factor.inverse == 0, axis=0)
+    dormant = (dropped | _is_unmoved(task, now)) & (task.free(now, jnp.ones_like(x)) > 0)
     earlier = dormant & jnp.tri(len(x), k=-1, dtype=bool)  # `cumsum` would lose SIMD
     is_reversed = (2 * jnp.sum(earlier, axis=1, dtype=jnp.int32) >> tries) & 1 == 1
     if task.box:
         is_reversed = (is_reversed & (x > task.box.lower)) | (x >= task.box.upper)
-    moved = jnp.where(dormant, x + jnp.where(is_reversed, -distance, distance), x)
+    signs = jnp.where(is_reversed, -1, 1) * dormant.astype(x.dtype)
+    # The columns that a dormant one repeats make up for it.
+    move = (signs - dot(factor.inverse, dot(factor.r, dropped * signs))) * task.eps**0.2 * length
+    slightly = signs * (task.eps**0.5 * jnp.abs(x) + jnp.finfo(x.dtype).tiny ** 0.4)
+    moved = x + jnp.where(norms > 0, move * reciprocal(norms), slightly)
     return (2 * jnp.sum(dormant, dtype=jnp.int32) - 1) >> tries > 0, task.feasible(moved)
 
 
+def _is_unmoved(task: Task, point: Point) -> Array:
+    return (point.x == task.start) & (point.grad == 0) & task.movable
+
+
 def leads_down(task: Task, step: Step) -> Array:
-    falls = jnp.any(step.trial.grad * jnp.sign(step.delta) < 0)
+    had_none = step.before.linearised.norms == 0
+    falls = jnp.any(had_none & (step.trial.grad * jnp.sign(step.delta) < 0))
+    # Along the valley of a redundant parameter the curvature is only what convergence left over.
+    unfolds = rank_of(step.trial, task.eps**0.5) > rank_of(step.before, 0)
+    falls |= (step.curvature < 0) & (unfolds | jnp.any(~had_none & _is_unmoved(task, step.before)))
     return falls & (step.rise <= task.eps**0.5 * step.before.value)
 
 
 def reach(step: Step) -> Array:
     """The norm that a woken column has where it changes the residuals by their own length."""
     length, norms, _ = step.trial.linearised
-    return jnp.sqrt(norms * reciprocal(jnp.abs(step.delta))) * jnp.sqrt(length)
+    woken = jnp.sqrt(norms * reciprocal(jnp.abs(step.delta))) * jnp.sqrt(length)
+    return jnp.where(step.before.linearised.norms == 0, woken, norms)
 
 
 def narrowed(shape: Array, crossed: Array) -> Array:

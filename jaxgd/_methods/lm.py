@@ -127,7 +127,7 @@ class LevenbergMarquardt(Method):
         stage, shape, box = linear_part.opening(task, outcome, state.stage, retries, scale)
         shape = linear_part.projected(task, shape, state.ticks, correcting)
         shape = folds.narrowed(shape, state.crossed)
-        room = _room(state, outcome) if task.box else 1.0
+        room = _room(task, state, outcome) if task.box else 1.0
         x, predicted, distance = _step(task, origin, shape, allowed, box, room)
         radius, distance, predicted = select(
             correcting,
@@ -174,8 +174,7 @@ class LevenbergMarquardt(Method):
 
         def examine() -> tuple[Array, Array, Array]:
             blind = is_blind(task, now, scale, rank, radius) | is_adrift(task, now, first_length)
-            dormant = task.movable & (now.linearised.norms == 0)
-            nudges, nudged = folds.nudged(task, now.x, dormant, state.vain_nudges)
+            nudges, nudged = folds.nudged(task, now, state.vain_nudges)
             nudges &= ~is_exact(task, now)
             return blind, nudges, jnp.where(nudges, nudged, x)
 
@@ -201,7 +200,7 @@ def _has_leapt(state: State, step: Step) -> Array:
     return (step.rise < 0) & (excess > _LEAP * step.before.linearised.length)
 
 
-def _room(state: State, outcome: Outcome) -> Array:
+def _room(task: Task, state: State, outcome: Outcome) -> Array:
     """How much of the way to its bounds each parameter may go.
 
     On its bound a width or a time constant has no effect, so a bold step stops short. A parameter
@@ -209,7 +208,9 @@ def _room(state: State, outcome: Outcome) -> Array:
     """
     before, after = outcome.step.before.linearised.norms, outcome.step.trial.linearised.norms
     is_bold = outcome.first | ((state.ticks < EARLY) & (state.predicted > 0.1))
-    is_steady = jnp.abs(after - before) < before / 100
+    is_steady = (
+        jnp.abs(after - before) < before / 100
+    ) & ~task.objective.traits.find_linear().amplitudes
     return jnp.where(is_bold & ~is_steady, 0.75, 1).astype(before.dtype)
 
 
