@@ -104,7 +104,8 @@ def _tables(tree: PyTree) -> PyTree:
             columns = {name: value[name] for name in value.dtype.names}
         else:
             return value
-        return Table({key: column for key, column in columns.items() if _is_numeric(column.dtype)})
+        numeric = {key: column for key, column in columns.items() if _is_numeric(column.dtype)}
+        return Table(numeric, tuple(key for key in columns if key not in numeric))
 
     tree = jax.tree.map(convert, tree, is_leaf=is_data)
     mark_rivals(tree)

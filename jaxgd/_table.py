@@ -17,18 +17,23 @@ class Table:
 
     __array_ufunc__ = None  # so that a NumPy array leaves `array * table` to this class
 
-    def __init__(self, columns: dict[Hashable, Any], has_rival: bool = False) -> None:
+    def __init__(
+        self,
+        columns: dict[Hashable, Any],
+        left_out: tuple[Hashable, ...] = (),
+        has_rival: bool = False,
+    ) -> None:
         """A rival is another table with these columns in another order."""
-        self._columns, self._has_rival = columns, has_rival
+        self._columns, self._left_out, self._has_rival = columns, left_out, has_rival
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], Hashable]:
         items = [(jax.tree_util.DictKey(name), column) for name, column in self._columns.items()]
-        return items, (tuple(self._columns), self._has_rival)
+        return items, (tuple(self._columns), self._left_out, self._has_rival)
 
     @classmethod
     def tree_unflatten(cls, outline: Any, columns: Iterable[Any]) -> Table:
-        names, has_rival = outline
-        return cls(dict(zip(names, columns)), has_rival)
+        names, *rest = outline
+        return cls(dict(zip(names, columns)), *rest)
 
     def __getitem__(self, name: Any) -> Any:
         if isinstance(name, list):
@@ -42,7 +47,9 @@ class Table:
     def __getattr__(self, name: str) -> Any:
         if not name.startswith("_") and name in self._columns:
             return self[name]
-        if name in ("T", "astype", "dtype", "ndim", "reshape", "shape"):
+        if name in ("dtype", "ndim", "shape"):
+            return getattr(self[list(self._columns)].to_numpy(), name)
+        if name in ("T", "astype", "reshape"):
             return getattr(self.to_numpy(), name)
         raise AttributeError(name if name.startswith("_") else self._lacks(name))
 
@@ -54,6 +61,12 @@ class Table:
         )
 
     def to_numpy(self) -> jax.Array:
+        if self._left_out:
+            raise ValueError(
+                f"a DataFrame is used as a matrix, but its columns {list(self._left_out)} do not "
+                "hold numbers, so a position may or may not count them. Read columns by name, or "
+                f"say which you mean, as in frame[{list(self._columns)}]."
+            )
         if self._has_rival:
             raise ValueError(
                 "two DataFrames have the same columns in different orders, and one is used as a "
@@ -62,7 +75,7 @@ class Table:
         return jnp.stack(list(self._columns.values()), axis=-1)
 
     __jax_array__ = to_numpy
-    values = property(to_numpy)
+    values = iloc = property(to_numpy)
 
 
 def _as_matrix(operator: str) -> Any:

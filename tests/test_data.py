@@ -233,3 +233,23 @@ def test_frames_of_predictors_with_their_points_in_different_orders():
     x = jaxgd.each(frame), jaxgd.each(frame.iloc[:, ::-1])
     with pytest.raises(ValueError, match="x: two pandas objects"):
         jaxgd.fit_many(lambda p, x: p * x[0] * x[1], x, np.ones((2, 3)), 1.0)
+
+
+@pytest.mark.parametrize("position", [0, 2])
+@pytest.mark.parametrize(
+    "read",
+    [lambda x: x.values[:, 1], lambda x: x[:, -1], lambda x: x.iloc[:, 1], lambda x: x.T[1]],
+)
+def test_positions_are_refused_where_a_text_column_would_shift_them(read, position):
+    def model(p, x):
+        return p * read(x)
+
+    named = FRAME.copy()
+    named.insert(position, "id", "text")
+    with pytest.raises(ValueError, match=r"columns \['id'\] do not hold numbers"):
+        jaxgd.fit(model, named, Y, 1.0)
+    with pytest.raises(ValueError, match=r"columns \['id'\] do not hold numbers"):
+        jaxgd.minimize(lambda p, x: jnp.sum(model(p, x) ** 2), 1.0, (named,))
+
+    f = jaxgd.fit(lambda p, x: model(p, x[["a", "b"]]) * x.shape[0], named, 80 * FRAME.b, 1.0)
+    assert_allclose(f.params, 2)
