@@ -178,7 +178,7 @@ def build_job(
     if isinstance(settings.method, LevenbergMarquardt) and settings.tol is None:
         method = dataclasses.replace(settings.method, takes_last_step=not settings.history)
         job = dataclasses.replace(job, settings=dataclasses.replace(settings, method=method))
-    return job, (start, Model.of(model, start.tree, join_x(raw), data.y, read, types))
+    return job, (start, Model.of(model, traced.program, start.tree, join_x(raw), data.y, types))
 
 
 def _require_enough_points(job: Fitting) -> None:

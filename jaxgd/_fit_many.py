@@ -109,7 +109,7 @@ def fit_many(
     )
     solution, flags = run_rows(traced, [a for _, a in arrays], batch_dims, precision, progress)
     join = functools.partial(fill, with_flags(flags))
-    result = as_fit_result(solution, join, predictor._replace(fun=model), *rest)
+    result = as_fit_result(solution, join, predictor._replace(function=model), *rest)
     _settings.warn_if_failed(result, max_steps)
     return result
 

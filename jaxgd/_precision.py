@@ -1,15 +1,23 @@
 """The precision rule: a solve follows the caller's arrays, and never changes a global setting."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+import contextlib
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ._data import is_pandas
+from ._data import as_arrays, is_pandas
 from ._pytree import PyTree, is_array, is_traced
+
+_widened = ContextVar("widened", default=False)
+
+
+def is_widened() -> bool:
+    """Whether 64-bit mode is on only because jaxgd turned it on."""
+    return _widened.get()
 
 
 class Precision(NamedTuple):
@@ -19,8 +27,13 @@ class Precision(NamedTuple):
     uniform: bool
     """Whether floating-point arrays are converted to `dtype` too."""
 
-    def scope(self) -> AbstractContextManager[Any]:
-        return jax.enable_x64(jax.enable_x64.value or self.dtype == np.float64)
+    @contextlib.contextmanager
+    def scope(self) -> Iterator[None]:
+        if jax.enable_x64.value or self.dtype != np.float64:
+            yield
+        else:
+            with _widened.set(True), jax.enable_x64(True):
+                yield
 
     def cast(self, value: Any) -> Any:
         """The value as an array of floats, or of complex numbers if it holds those."""
@@ -107,6 +120,21 @@ def refuse_wrapping(leaves: list[Any], name: str) -> None:
                 )
 
 
+def mixes_widths(error: Exception) -> bool:
+    """Whether JAX has refused to combine a 32-bit array with a 64-bit one."""
+    pairs = ("float32", "float64"), ("int32", "int64"), ("complex64", "complex128")
+    return any(all(name in str(error) for name in pair) for pair in pairs)
+
+
+def _is_ruined_by_float32(array: Any) -> bool:
+    """Whether rounding would blur the differences along a column, as it does for timestamps."""
+    if not isinstance(array, np.ndarray) or array.dtype.kind not in "iuf" or array.size < 2:
+        return False
+    sample = np.ma.masked_invalid(array[:: 1 + len(array) // 1000].astype(float))
+    error, spread = abs(sample).max(axis=0) * 2.0**-24, sample.ptp(axis=0)
+    return bool(np.ma.filled((error > 0.1) | ((spread > 0) & (error > 1e-4 * spread)), False).any())
+
+
 def prepare[T](
     build: Callable[[Precision], tuple[PyTree, T]], main: PyTree, other: PyTree, dtype: Any
 ) -> tuple[Precision, PyTree, T]:
@@ -114,10 +142,27 @@ def prepare[T](
 
     A tracer in a closure shows only once the function is traced. The work then belongs to the
     caller's transformation, and is built again in the precision of that.
+
+    A function that works only in its caller's 32-bit mode, as one whose `scan` starts from a
+    float32 array that it closes over, is built in float32.
     """
     precision = choose(main, other, dtype)
-    with precision.scope():
+    try:
+        with precision.scope():
+            work, extra = build(precision)
+    except TypeError as error:
+        is_ours = dtype is None and precision.to_numpy and not jax.enable_x64.value
+        if not is_ours or not mixes_widths(error):
+            raise
+        precision = precision._replace(dtype=np.dtype(np.float32))
+        error.__traceback__ = None  # its frames hold JAX's 64-bit copies of the user's arrays
         work, extra = build(precision)
+        data = jax.tree.leaves((work, as_arrays((main, other), "the data")))
+        if not is_traced(work) and any(map(_is_ruined_by_float32, data)):
+            raise TypeError(
+                "the data need float64, but the function works only in float32. If it closes over "
+                "a JAX array, such as the start of a scan or an ODE, make that a NumPy array."
+            ) from error
     if precision.to_numpy and is_traced(work):
         precision = choose(main, other, dtype, traced=True)
         work, extra = build(precision)

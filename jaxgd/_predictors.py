@@ -1,24 +1,28 @@
 """A model's `x`. Integers become floats, which cannot wrap, unless the model indexes with them."""
 
 import contextlib
+import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
 
 from ._data import Discrete, as_arrays, is_number
+from ._draws import call_with_callers_draws
 from ._gaps import Rows
 from ._params import is_flag
 from ._precision import Precision
 from ._pytree import PyTree, is_array, record, split
 from ._table import column_names
+from ._trace import Program
 
 
 class Model(NamedTuple):
     """A model, with the paths of the leaves of `x` that it reads."""
 
-    fun: Callable[..., Any]
+    function: Callable[..., Any]
+    has_draws: bool
     reads: tuple[Any, ...]
     rows: tuple[Rows | None, ...]
     """How each of them lines up with y."""
@@ -31,15 +35,21 @@ class Model(NamedTuple):
 
     @classmethod
     def of(
-        cls, fun: Any, start: PyTree, x: PyTree, y: Any, reads: Sequence[bool], types: Discrete
+        cls, fun: Any, program: Program, start: PyTree, x: PyTree, y: Any, types: Discrete
     ) -> Model:
         found = paths(x)
+        reads = program.read[-len(found) :]
         read = tuple(itertools.compress(found, reads))
         arrays = itertools.compress(filter(is_array, jax.tree.leaves(x)), reads)
         rows = tuple(Rows.of(a.shape, y.shape) for a in arrays)
         discrete = tuple((path, to) for path, to in zip(found, types) if to)
         flag_dims = tuple(a.ndim for a in jax.tree.leaves(start) if is_flag(a))
-        return cls(fun, read, rows, discrete, column_names(x), flag_dims)
+        return cls(fun, program.has_draws, read, rows, discrete, column_names(x), flag_dims)
+
+    def fun(self, params: PyTree, x: PyTree) -> Any:
+        """The model as the fit saw it."""
+        call = functools.partial(self.function, params, x)
+        return call_with_callers_draws(call) if self.has_draws else call()
 
 
 def paths(x: PyTree) -> list[Any]:

@@ -18,6 +18,7 @@ import jax
 import numpy as np
 
 from ._jaxpr import Identity
+from ._precision import is_widened
 
 _MOST_VALUES = 300
 MOST_BYTES = 2**17
@@ -42,7 +43,8 @@ class _Opaque(Exception):
 def reuse[T](compute: Callable[[], T], *inputs: Any) -> T:
     """`compute()`, or its earlier result if all that it reads, which is `inputs`, is unchanged."""
     try:
-        key = _Snapshot().of(inputs), jax.enable_x64.value, jax.default_matmul_precision.value
+        modes = jax.enable_x64.value, is_widened(), jax.default_matmul_precision.value
+        key = _Snapshot().of(inputs), modes
     except _Opaque, RecursionError:
         return compute()
     slot = _slot(key)

@@ -6,8 +6,11 @@ it reads, Python floats included, travels as data.
 """
 
 import functools
+import gc
 import os
 import sys
+import traceback
+import weakref
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -17,12 +20,16 @@ import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var, valid_jaxtype
 
 from . import _jaxpr
+from ._draws import has_draws, with_callers_draws
+from ._precision import is_widened, mixes_widths
 from ._pytree import PyTree, record, static
 from ._snapshot import MOST_BYTES
 
 _LIBRARY = [
     os.path.join(jax.__path__[0], "_src", name, "") for name in ("lax", "nn", "ops", "scipy")
 ]
+# Where traces have failed although JAX's caches were empty, so that emptying them is no use.
+_incurable: set[Hashable] = set()
 
 
 class Program:
@@ -46,6 +53,10 @@ class Program:
     @functools.cached_property
     def work(self) -> float:
         return _jaxpr.work(self.jaxpr)
+
+    @functools.cached_property
+    def has_draws(self) -> bool:
+        return has_draws(self.jaxpr)
 
     @functools.cached_property
     def read(self) -> list[bool]:
@@ -81,19 +92,18 @@ def run_traced(fun: Traced, *args: PyTree) -> PyTree:
 
 def trace(fun: Callable[..., PyTree], *args: PyTree) -> Traced:
     """Trace `fun` afresh on arguments with the shapes and dtypes of `args`."""
-    shapes = jax.tree.map(shape_of, args)
-    jaxpr, outputs = _make_jaxpr(fun, shapes)
-    if _has_stale_constant(jaxpr, fun, shapes):
-        del jaxpr
-        jax.clear_caches()
-        jaxpr, outputs = _make_jaxpr(fun, shapes)
-        if _has_stale_constant(jaxpr, fun, shapes):
-            raise TypeError(
-                "the function closes over a 64-bit NumPy array that JAX has already converted to "
-                "32 bits and will not convert again. Pass the array in args, or close over a copy."
-            )
+    try:
+        jaxpr, outputs = _with_fresh_constants(fun, jax.tree.map(shape_of, args))
+    except TypeError as error:
+        if is_widened() and mixes_widths(error):  # a trace in float32 may follow
+            _release(tuple(filter(_is_wide_wrapper, gc.get_objects())))
+        raise
     _refuse_overrun(jaxpr)
+    wrappers = [weakref.ref(a) for a in _constants(jaxpr) if is_widened() and _is_wide_wrapper(a)]
     jaxpr, constants = _hoist(jaxpr)
+    if cached := tuple(a for wrapper in wrappers if (a := wrapper()) is not None):
+        _release(cached)
+    jaxpr = with_callers_draws(jaxpr)
     key = _jaxpr.fingerprint(jaxpr), _rules_fingerprint(jaxpr), jax.tree.structure(outputs)
     return Traced(constants, _intern(Program(jaxpr, outputs, key)))
 
@@ -133,6 +143,32 @@ def restore(outputs: PyTree) -> PyTree:
     )
 
 
+def _with_fresh_constants(fun: Callable[..., PyTree], shapes: PyTree) -> tuple[Jaxpr, PyTree]:
+    """JAX reuses its 32-bit copy of a NumPy array, which rounds data and breaks indexing."""
+    place = None
+    try:
+        jaxpr, outputs = _make_jaxpr(fun, shapes)
+        if not _has_stale_constant(jaxpr, fun, shapes):
+            return jaxpr, outputs
+        del jaxpr
+    except TypeError as error:
+        place = tuple((f.f_code, line) for f, line in traceback.walk_tb(error.__traceback__))
+        if not jax.enable_x64.value or not mixes_widths(error) or place in _incurable:
+            raise
+    jax.clear_caches()
+    try:
+        jaxpr, outputs = _make_jaxpr(fun, shapes)
+    except TypeError:
+        _incurable.add(place)
+        raise
+    if _has_stale_constant(jaxpr, fun, shapes):
+        raise TypeError(
+            "the function closes over a 64-bit NumPy array that JAX has already converted to "
+            "32 bits and will not convert again. Pass the array in args, or close over a copy."
+        )
+    return jaxpr, outputs
+
+
 def _has_stale_constant(jaxpr: Jaxpr, fun: Callable[..., PyTree], shapes: PyTree) -> bool:
     """Whether a 64-bit trace was handed the 32-bit copy of an array that an earlier `jit` made.
 
@@ -142,8 +178,7 @@ def _has_stale_constant(jaxpr: Jaxpr, fun: Callable[..., PyTree], shapes: PyTree
     def orphans(traced: Jaxpr) -> set[int]:
         return {
             id(value)
-            for holder in [traced, *_called(traced)]
-            for value in holder.consts
+            for value in _constants(traced)
             if isinstance(value, np.ndarray)
             and value.dtype.name in ("float32", "int32", "uint32", "complex64")
             and sys.getrefcount(value.base) <= 2
@@ -204,6 +239,27 @@ def _detached(value: Any) -> Any:
         return value
     # A trace with only small arrays may be reused, after the user has overwritten them.
     return np.array(value) if value.nbytes <= MOST_BYTES else np.asarray(value).view()
+
+
+def _is_wide_wrapper(value: Any) -> bool:
+    kind = type(value)
+    is_wrapper = issubclass(kind, np.ndarray) and kind.__module__.startswith("jax.")
+    return is_wrapper and value.dtype.name in ("float64", "int64", "uint64", "complex128")
+
+
+def _release(wrappers: tuple[Any, ...]) -> None:
+    """Detach the constants of JAX's cached traces, as of a `scan`'s body, to which no path leads.
+
+    Emptying the caches would do so too, but every solve would then compile again.
+    """
+    views = {id(a): np.asarray(a).view() for a in wrappers}
+    for holder in gc.get_referrers(*wrappers):
+        if type(holder) is list:
+            holder[:] = [views.get(id(a), a) for a in holder]
+
+
+def _constants(jaxpr: Jaxpr) -> list[Any]:
+    return [value for holder in [jaxpr, *_called(jaxpr)] for value in holder.consts]
 
 
 def _called(jaxpr: Jaxpr) -> list[Jaxpr]:
