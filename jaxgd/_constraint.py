@@ -7,7 +7,18 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from ._balance import Linear, inverse_curvature
 from ._linalg import dot, length, reciprocal
+
+
+def just_outside(x: Array, grad: Array, longest: Array) -> tuple[Array, Array]:
+    """A point downhill of x, past any constraint that holds x, and the step size that led there."""
+    eps = jnp.finfo(x.dtype).eps
+    # A short step, or a leftover gradient would carry small units to a wall.
+    short = eps**0.35 * length(x) * reciprocal(length(grad))
+    step = lax.stop_gradient(jnp.where((short > 0) & (short < longest), short, longest))
+    least = 4 * eps * jnp.abs(x)  # which rounding cannot hide
+    return x - jnp.where(jnp.abs(step * grad) < least, jnp.sign(grad) * least, step * grad), step
 
 
 class Constraint(NamedTuple):
@@ -23,17 +34,11 @@ class Constraint(NamedTuple):
     """How many directions leave the set."""
 
     @classmethod
-    def at(
-        cls, project: Callable[[Array], Array], x: Array, grad: Array, rate: Array
-    ) -> Constraint:
-        """`rate` is about the inverse of f's largest curvature."""
-        eps = jnp.finfo(x.dtype).eps
-        # A short step, and a stable one, or a leftover gradient would carry small units to a wall.
-        short = eps**0.35 * length(x) * reciprocal(length(grad))
-        step, rate = lax.stop_gradient((jnp.where((short > 0) & (short < rate), short, rate), rate))
-        least = 4 * eps * jnp.abs(x)  # which rounding cannot hide
-        move = jnp.where(jnp.abs(step * grad) < least, jnp.sign(grad) * least, step * grad)
-        along = jax.jacfwd(project)(x - move)
+    def at(cls, project: Callable, x: Array, grad: Array, hessian_times: Linear) -> Constraint:
+        """Only the rough size of f's Hessian matters."""
+        eps, rate = jnp.finfo(x.dtype).eps, lax.stop_gradient(inverse_curvature(hessian_times, x))
+        outside, step = just_outside(x, grad, rate)
+        along = jax.jacfwd(project)(outside)
 
         kept, directions = jnp.linalg.eigh(lax.stop_gradient(along))
         is_normal, is_curved = kept < eps**0.5, 1 - kept > 8 * eps * len(x)

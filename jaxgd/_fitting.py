@@ -11,7 +11,7 @@ from . import _covariance
 from ._bounds import Box
 from ._constraint import Constraint
 from ._gaps import clean_predictor
-from ._linalg import dot, every, length
+from ._linalg import every, length
 from ._losses import Loss, Poisson, Robust
 from ._objective import Point, Squares, Traits
 from ._observations import Observations
@@ -106,8 +106,7 @@ class Fitting:
         assert model is not None
         prox, constraint = self.settings.prox, None
         if prox and prox.is_projection:
-            rate = 1 / dot(model.norms, model.norms)
-            constraint = Constraint.at(task.feasible, x, end.grad, rate)
+            constraint = Constraint.at(task.feasible, x, end.grad, lambda v: model.norms**2 * v)
             at_bound |= constraint.walls
             # An equality saves a degree of freedom. A wall, like a bound, does not.
             dof += constraint.normals - jnp.sum(at_bound, dtype=dof.dtype)

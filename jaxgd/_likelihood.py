@@ -9,7 +9,6 @@ import jax.numpy as jnp
 from jax import Array
 
 from . import _covariance, _precision
-from ._balance import inverse_curvature
 from ._constraint import Constraint
 from ._limits import require_memory
 from ._linalg import dot, norm
@@ -46,8 +45,8 @@ def covariance(
 
     As in `fit`, `stderr` is inf for a parameter that the likelihood does not determine, 0 for one
     that was fixed, and NaN for one on a bound or if the run failed. It is NaN too if a penalty held
-    `r.x` over one standard error from the minimum. If `r` was found under a projection, pass that
-    as `prox`, and the errors are those of the likelihood on its set.
+    `r.x` over one standard error from the minimum. If `r` was found under a projection other than
+    a box, pass that as `prox`, and the errors are those of the likelihood on its set.
 
     >>> import jax.numpy as jnp, numpy as np, jaxgd
     >>> counts = np.array([3, 5, 4, 4])
@@ -60,7 +59,9 @@ def covariance(
         raise TypeError(f"r must be the Result of a minimisation, not {type(r).__name__}")
     if jnp.ndim(r.status):
         raise ValueError("r is a batch of results: call covariance inside the mapped function")
-    if r.constrained and prox is None:
+    if isinstance(prox, Prox) and prox.bounds:
+        prox = None  # its walls are in `r.at_bound`
+    elif r.constrained and prox is None:
         raise ValueError("r was found under a projection, which shapes its errors: pass it as prox")
 
     def build(precision: Precision) -> tuple[Any, Parameters]:
@@ -115,8 +116,9 @@ def _errors(
     fixed, at_bound = (layout.flatten(masks) != 0 for masks in constrained)
     slope = layout.flatten(grad)
     if prox and prox.is_projection:
-        rate = inverse_curvature(objective.hessian_times(x), x)
-        constraint = Constraint.at(lambda x: prox(layout, x, 0.0), x, slope, rate)
+        constraint = Constraint.at(
+            lambda x: prox(layout, x, 0.0), x, slope, objective.hessian_times(x)
+        )
         at_bound = constraint.walls
         stderr, root = _covariance.from_constrained_likelihood(objective, x, constraint)
     else:

@@ -39,7 +39,7 @@ class Result:
         nit: Accepted steps.
         nfev: Evaluations of the objective, each with its derivatives.
         history: A `History`, with `history=True`.
-        at_bound, fixed: Booleans shaped like `x`, if `bounds` or `fixed` was given.
+        at_bound, fixed: Booleans shaped like `x`, if `bounds`, `fixed` or a box was given.
         oscillation: For a fixed-rate method, the share of recent steps that reversed the
             gradient. NaN for other methods.
         method: The name of the method that ran.

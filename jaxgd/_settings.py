@@ -51,7 +51,10 @@ def configure[J: Job](
         if not is_traced(tol) and not (np.ndim(tol) == 0 and np.isreal(tol) and tol >= 0):
             raise ValueError(f"tol must be None or a number that is not negative, not {tol!r}")
         tol = tol.astype(dtype) if is_traced(tol) else np.asarray(tol, dtype)
-    limits = read_limits(options.bounds, options.fixed, start, pairs=not residuals)
+    pairs = not residuals
+    if isinstance(options.prox, Prox) and options.prox.bounds and options.bounds is None:
+        options, pairs = options._replace(bounds=options.prox.bounds, prox=None), False
+    limits = read_limits(options.bounds, options.fixed, start, pairs)
     prox = trace_prox(options.prox, start, limits is not None)
     settings = Settings(
         np.True_, start.leaves, limits, prox, None, tol, np.int32(0), start.layout, 0

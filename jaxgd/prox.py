@@ -20,12 +20,12 @@ from ._pytree import PyTree, is_traced, split
 
 __all__ = ["Prox", "elastic_net", "group_lasso", "l1", "projection"]
 
-_BOXES = (
-    projections.projection_box,
-    projections.projection_hypercube,
-    projections.projection_linf_ball,
-    projections.projection_non_negative,
-)
+_BOXES: dict[Any, Callable[..., tuple[Any, Any]]] = {
+    projections.projection_box: lambda lower, upper: (lower, upper),
+    projections.projection_hypercube: lambda scale=1: (0, scale),
+    projections.projection_linf_ball: lambda scale=1: (-scale, scale),
+    projections.projection_non_negative: lambda: (0, None),
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,6 +37,8 @@ class Prox:
     penalty: Callable[[PyTree], Any]
     is_separable: bool = False
     is_projection: bool = False
+    bounds: tuple[Any, Any] | None = None
+    """The sides of a box, which a solve takes as `bounds` in place of the projection."""
 
 
 def l1(weight: Any) -> Prox:
@@ -118,13 +120,14 @@ def projection(project: Callable[..., PyTree], *args: Any, **kwargs: Any) -> Pro
     >>> print(jaxgd.minimize(f, [1, 1, 1], prox=simplex).x.round(6))
     [0.75 0.25 0.  ]
     """
+    bounds = next((sides(*args, **kwargs) for box, sides in _BOXES.items() if box is project), None)
     if project is projections.projection_box:
         _require_ordered(*args, **kwargs)
 
     def apply(tree: PyTree, steps: list[jax.Array]) -> PyTree:
         return project(tree, *args, **kwargs)
 
-    return Prox(apply, lambda tree: 0.0, is_separable=project in _BOXES, is_projection=True)
+    return Prox(apply, lambda tree: 0.0, bool(bounds), is_projection=True, bounds=bounds)
 
 
 def _shrink(x: jax.Array, amount: jax.Array) -> jax.Array:

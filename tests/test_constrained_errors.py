@@ -13,6 +13,7 @@ from jaxgd import fit
 from jaxgd.prox import projection
 
 both_precisions = pytest.mark.parametrize("dtype", ["float32", "float64"])
+POSITIVE = projection(lambda p: jnp.maximum(p, 0))  # which is not known to be a box
 
 
 @both_precisions
@@ -29,23 +30,52 @@ def test_fractions_on_a_simplex_have_the_errors_of_a_fit_that_spells_it_out(dtyp
 
 
 @pytest.mark.parametrize("slope", [-1, 1])
-def test_a_projection_onto_a_box_gives_the_errors_of_bounds(slope):
+@pytest.mark.parametrize("positive", [projection(projections.projection_non_negative), POSITIVE])
+def test_a_projection_onto_a_box_gives_the_errors_of_bounds(positive, slope):
     y = np.random.default_rng(0).normal(20 + slope * X)
-    positive = projection(projections.projection_non_negative)
     f, g = fit(line, X, y, [1, 1], prox=positive), fit(line, X, y, [1, 1], bounds=(0, None))
     assert (f.at_bound.tolist(), f.dof) == (g.at_bound.tolist(), g.dof)
     assert_allclose(f.stderr, g.stderr, rtol=1e-5)
 
 
-def test_a_far_wall_leaves_the_errors_of_small_units_alone():
-    def decay(p, t):
-        return p[0] * jnp.exp(-p[1] * t) + p[2]
+@pytest.mark.parametrize(
+    ("box", "wall"),
+    [
+        (projection(projections.projection_non_negative), 0),
+        (projection(projections.projection_box, np.array([-1, 0]), upper=np.array([0, 9])), -1),
+        (projection(projections.projection_hypercube, scale=5), 0),
+        (projection(projections.projection_linf_ball, 2), -2),
+    ],
+)
+def test_covariance_in_a_box_holds_the_variable_on_a_wall(box, wall):
+    def nll(x):
+        error = x - np.array([-3, 2])
+        return error @ np.array([[4, 3], [3, 9]]) @ error / 2
 
-    t, start = np.linspace(0, 10, 60), [8e5, 0.5, 2e5]
-    y = np.random.default_rng(0).normal(1e6 * np.exp(-0.7 * t) + 1e5, 1e4)
-    positive = projection(projections.projection_non_negative)
-    f, free = fit(decay, t, y, start, prox=positive), fit(decay, t, y, start)
-    assert_allclose(f.stderr, free.stderr, rtol=1e-4)
+    r = jaxgd.minimize(nll, [0.5, 0.5], prox=box)
+    assert_allclose(r.x, [wall, 2 - (wall + 3) / 3], atol=1e-6)
+    for prox in (None, box):
+        assert_allclose(jaxgd.covariance(nll, r, prox=prox).stderr, [np.nan, 1 / 3])
+
+
+@pytest.mark.parametrize("highest", [0.99e7, 1e9])
+def test_a_wall_is_found_in_large_units_and_a_far_one_leaves_small_units_alone(highest):
+    def decay(p, t):
+        return p[0] * jnp.exp(-p[1] * t)
+
+    def nll(p):
+        return jnp.sum(jnp.square((decay(p, t) - y) / 1e5)) / 2
+
+    t, upper = np.linspace(0, 1000, 60), np.array([highest, 1])
+    y = np.random.default_rng(0).normal(1e7 * np.exp(-t / 300), 1e5)
+    box = projection(lambda p: jnp.clip(p, 0, upper))
+    options = {"sigma": 1e5, "absolute_sigma": True}
+    bounded = fit(decay, t, y, [9e6, 0.003], bounds=(0, upper), **options)
+    assert bounded.at_bound.tolist() == [highest < 1e7, False]
+    f = fit(decay, t, y, bounded.params, prox=box, tol=np.inf, **options)
+    assert_allclose(f.stderr, bounded.stderr, rtol=1e-4)
+    r = jaxgd.minimize(nll, [9e6, 0.003], bounds=(0, upper))
+    assert_allclose(jaxgd.covariance(nll, r, prox=box).stderr, bounded.stderr, rtol=0.01)
 
 
 @both_precisions
@@ -97,20 +127,6 @@ def test_covariance_on_a_simplex_is_that_of_a_multinomial(dtype):
     assert np.isnan(c.stderr[3])
     with pytest.raises(ValueError, match="pass it as prox"):
         jaxgd.covariance(nll, r)
-
-
-def test_a_wall_is_found_in_large_units():
-    def decay(p, t):
-        return p[0] * jnp.exp(-p[1] * t)
-
-    t, upper = np.linspace(0, 1000, 60), np.array([0.99e7, 1])
-    y = np.random.default_rng(0).normal(1e7 * np.exp(-t / 300), 1e5)
-    f = fit(
-        decay, t, y, [9e6, 0.003], prox=projection(projections.projection_box, 0 * upper, upper)
-    )
-    bounded = fit(decay, t, y, [9e6, 0.003], bounds=(0, upper))
-    assert f.at_bound.tolist() == [True, False]
-    assert_allclose(f.stderr, bounded.stderr, rtol=1e-4)
 
 
 def ridge_on_a_ball(radius, intercept=1.0):
