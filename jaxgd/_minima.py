@@ -8,7 +8,8 @@ import numpy as np
 from jax import Array
 lazy import scipy.sparse
 
-from ._batch import run_rows
+from ._batch import row_shape, run_rows
+from ._constraint import just_outside
 from ._linalg import length, reciprocal
 from ._methods.bfgs import BFGS
 from ._methods.choose import BFGS_LIMIT
@@ -38,11 +39,9 @@ class Merger:
         self.job, self.ends, self.spread = job, ends, spread
         self.precision = Precision(job.settings.layout.dtype, to_numpy=True, uniform=True)
         self.eps = job.traits.eps
-        # Against a constraint, the slope shows the size of terms that cancel in the value.
-        terms = np.abs(ends.value) + np.abs(ends.grad) @ np.abs(ends.x).mean(axis=0)
-        self.floor = 100 * self.eps * np.median(terms)
+        self.floor = 100 * self.eps * np.median(np.abs(ends.value)) + 8 * self._flicker()
         if job.settings.limits or job.settings.prox:
-            self.ends = ends._replace(grad=self._map(self._slope_left, ends.x))
+            self.ends = ends._replace(grad=self._map(self._slope_left, ends.x, ends.grad))
 
     def labels(self) -> tuple[np.ndarray, np.ndarray]:
         """The best run of each minimum, best first, and each run's minimum (-1 for a saddle)."""
@@ -57,13 +56,27 @@ class Merger:
         kept = ~self._is_saddle(self.ends.take(leaders))
         return leaders[kept], np.where(kept, np.cumsum(kept) - 1, -1)[labels]
 
+    def _radius(self, x: np.ndarray) -> np.ndarray:
+        """Within this, two points count as one."""
+        return self.eps**0.75 * (self.spread + np.abs(x))
+
+    def _flicker(self) -> float:
+        """How values differ within that radius, which shows the rounding of terms that cancel."""
+        rng = np.random.default_rng(0)
+        x, value, _ = self.ends.take(rng.integers(len(self.ends.x), size=64))
+        change = self._map(self._value, x + rng.uniform(-1, 1, x.shape) * self._radius(x)) - value
+        return np.quantile(np.nan_to_num(np.abs(change), posinf=0), 0.9)
+
+    def _value(self, rows: list[Array]) -> Array:
+        task = self._job_from(rows[0]).task()
+        return task.complete(task.objective.evaluate(task.start)).value
+
     def _slope_left(self, rows: list[Array]) -> Array:
         """The gradient without the part that a bound or a prox bears, which shows no doubt."""
-        task, x = self._job_from(rows[0]).task(), rows[0]
-        grad = task.complete(task.objective.evaluate(x)).grad
-        rate = self.eps**0.5 * (length(x) + self.spread.sum()) * reciprocal(length(grad))
-        outside, slope = x - rate * grad, task.with_penalty(x, grad)
-        return jax.jvp(lambda point: task.feasible(point, rate), (outside,), (slope,))[1]
+        (x, grad), task = rows, self._job_from(rows[0]).task()
+        longest = self.eps**0.5 * (length(x) + self.spread.sum()) * reciprocal(length(grad))
+        (outside, step), slope = just_outside(x, grad, longest), task.with_penalty(x, grad)
+        return jax.jvp(lambda point: task.feasible(point, step), (outside,), (slope,))[1]
 
     def _merge_neighbours(self, ends: Ends, rng: np.random.Generator) -> np.ndarray:
         """Copies of one minimum lie side by side when sorted by value, or along any direction."""
@@ -75,8 +88,7 @@ class Merger:
         a = np.concatenate([order[:-gap] for order in orders for gap in (1, 2)])
         b = np.concatenate([order[gap:] for order in orders for gap in (1, 2)])
         one, other = ends.take(a), ends.take(b)
-        radius = self.eps**0.75 * (self.spread + np.abs(one.x))
-        same = np.all(np.abs(one.x - other.x) <= radius, axis=1)
+        same = np.all(np.abs(one.x - other.x) <= self._radius(one.x), axis=1)
         doubtful = np.flatnonzero(~same & self._is_convex(one, other) & self._is_convex(other, one))
         same[doubtful] = self._share_a_bowl(one.take(doubtful), other.take(doubtful))
         graph = scipy.sparse.coo_array((np.ones(same.sum()), (a[same], b[same])), (count, count))
@@ -98,13 +110,8 @@ class Merger:
 
     def _share_a_bowl(self, a: Ends, b: Ends) -> np.ndarray:
         """Between them lies no hill, nor a valley deeper than their slopes allow."""
-
-        def value(rows: list[Array]) -> Array:
-            task = self._job_from(rows[0]).task()
-            return task.complete(task.objective.evaluate(task.start)).value
-
         points = a.x + _FRACTIONS[:, None, None] * (b.x - a.x)
-        values = self._map(value, points.reshape(-1, a.x.shape[1])).reshape(len(_FRACTIONS), -1)
+        values = self._map(self._value, np.concatenate(points)).reshape(len(_FRACTIONS), -1)
         slopes = np.sum(a.grad * (b.x - a.x), axis=1), np.sum(b.grad * (a.x - b.x), axis=1)
         lowest = np.minimum(a.value, b.value) + 2 * np.min(slopes, axis=0, initial=0)
         highest, noise = np.maximum(a.value, b.value), self._noise(a, b)
@@ -131,7 +138,7 @@ class Merger:
         settings = dataclasses.replace(self.job.settings, start=start, **options)
         return dataclasses.replace(self.job, settings=settings)
 
-    def _map(self, fun: Any, points: np.ndarray) -> Any:
+    def _map(self, fun: Any, *points: np.ndarray) -> Any:
         with self.precision.scope():
-            traced = trace(fun, [jax.ShapeDtypeStruct(points.shape[1:], self.precision.dtype)])
-        return run_rows(traced, [points], 1, self.precision, progress=False)
+            traced = trace(fun, [row_shape(rows, 1, self.precision) for rows in points])
+        return run_rows(traced, list(points), 1, self.precision, progress=False)

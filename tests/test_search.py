@@ -199,3 +199,11 @@ def test_jax_scalars_as_bounds_under_jit():
     bounds = jnp.array(-5.0), jnp.array(5.0)
     best = jax.jit(lambda s: jaxgd.multistart(lambda x: (x - s) ** 2, 8, bounds=bounds).x)
     assert_allclose(best(0.5), 0.5)
+
+
+@pytest.mark.parametrize(("dtype", "tol"), [("float32", 1e-3), ("float64", 1e-7)])
+def test_minima_where_the_objective_cancels_to_zero(dtype, tol):
+    starts = np.random.default_rng(0).uniform(-5, 5, (300, 2)).astype(dtype)
+    m = multistart(lambda x: jnp.sum(1 - jnp.cos(x)), starts, tol=tol)
+    periods = np.round(m.runs.x / (2 * np.pi)).astype(int)
+    assert sorted(m.minima.count) == sorted(np.unique(periods, axis=0, return_counts=True)[1])
