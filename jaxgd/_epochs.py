@@ -1,5 +1,6 @@
 """The compiled part of `train`: a loop over epochs, around a scan over minibatches."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -31,8 +32,10 @@ class Best(NamedTuple):
     loss: Any
     epoch: Any
 
-    def is_stale(self, epoch: Any, patience: Any) -> Any:
-        return (self.epoch > 0) & (epoch - self.epoch >= patience)
+    def status(self, epoch: Array, patience: Array) -> Array:
+        """A run ends once its patience has run out, and fails if no epoch had a finite loss."""
+        ending = jnp.where(self.epoch > 0, Status.CONVERGED, Status.NON_FINITE)
+        return jnp.where(epoch - self.epoch >= patience, ending, Status.RUNNING).astype(jnp.int32)
 
 
 class Growth(NamedTuple):
@@ -101,6 +104,23 @@ class Trainer:
     by_row: Any = static(default=None)
     """The sharding of a batch, if the devices share the work of each step."""
 
+    def keys(self, state: State, epoch: Array) -> Array:
+        """For an epoch's shuffle, its steps and its validation."""
+        run_key = jax.random.wrap_key_data(state.key, impl=self.key_impl)
+        return jax.random.split(jax.random.fold_in(run_key, epoch), 3)
+
+    @jax.jit
+    def resumed(self, state: State) -> State:
+        """If the validation has changed, the best so far gets a new loss and fresh patience."""
+        best, status = state.best, jnp.int32(Status.RUNNING)
+        if best:
+            loss = _validate(self, *best[:2], self.keys(state, best.epoch - 1)[2])
+            is_same = (best.epoch == 0) | jnp.isclose(loss, best.loss, rtol=1e-4, atol=0)
+            loss = jnp.fmin(loss, jnp.inf).astype(best.loss.dtype)  # nothing would beat NaN
+            best = select(is_same, best, best._replace(loss=loss, epoch=state.epoch))
+            status = jnp.where(best.epoch > 0, best.status(state.epoch, self.patience), status)
+        return dataclasses.replace(state, best=best, status=status)
+
     @jax.jit
     def outcome(self, state: State) -> tuple[list[Array], list[Array], Array, Array]:
         """The parameters and state to return, the status, and whether that is a success."""
@@ -145,25 +165,21 @@ def run_epochs(trainer: Trainer, state: State, count: Any, capacity: int) -> tup
 
 
 def _epoch(trainer: Trainer, state: State) -> tuple[State, Record]:
-    run_key = jax.random.wrap_key_data(state.key, impl=trainer.key_impl)
-    shuffle, for_steps, for_checks = jax.random.split(jax.random.fold_in(run_key, state.epoch), 3)
+    shuffle, for_steps, for_checks = trainer.keys(state, state.epoch)
     (leaves, model_state, optimizer), finite, (loss, aux), losses = _learn(
         trainer, state, shuffle, for_steps
     )
     growth = state.growth.after(state, leaves, loss, losses)
 
-    epoch, best, held_out = state.epoch + 1, state.best, None
-    status = jnp.where(finite, state.status, jnp.int32(Status.NON_FINITE))
+    epoch, status, best, held_out = state.epoch + 1, state.status, state.best, None
     if trainer.validation:
         answer = trainer.program.answer(leaves, optimizer)
         held_out = _validate(trainer, answer, model_state, for_checks)
         if best:
             now = Best(answer, model_state, held_out.astype(best.loss.dtype), epoch)
             best = select(now.loss < best.loss, now, best)
-            is_over = finite & best.is_stale(epoch, trainer.patience)
-            status = jnp.where(is_over, jnp.int32(Status.CONVERGED), status)
-            is_useless = jnp.isnan(now.loss) | ((epoch >= trainer.patience) & (best.epoch == 0))
-            status = jnp.where(is_useless, jnp.int32(Status.NON_FINITE), status)
+            status, finite = best.status(epoch, trainer.patience), finite & ~jnp.isnan(now.loss)
+    status = jnp.where(finite, status, jnp.int32(Status.NON_FINITE))
     state = State(leaves, model_state, optimizer, state.key, epoch, status, best, growth)
     return state, Record(loss, held_out, aux)
 

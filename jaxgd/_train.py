@@ -127,7 +127,8 @@ def train(
         fixed: Booleans shaped like `params`, or a list of its keys, for what is frozen.
         has_aux: Whether `loss` returns metrics, whose means go into the history.
         model_state: State that is not learned, such as BatchNorm's statistics.
-        resume: An earlier result to continue exactly, given the same data and options.
+        resume: An earlier result to continue exactly, given the same data and options. With new
+            `validation`, the best so far is judged afresh and `patience` starts again.
         progress: Whether to show a bar with the loss. None shows one for long work on a terminal.
         dtype: float32 or float64, to override the precision that follows from `params`.
 
@@ -190,20 +191,23 @@ def train(
         )
         if resume is None:
             state = dataclasses.replace(state, optimizer=run_traced(program.init, start.leaves))
-        else:
-            state = _resumed(resume.state, state, patience)
-        return (trainer, state), (start, join_state)
+        elif _outline(resume.state) != _outline(state):
+            raise ValueError(
+                "resume is from a run with other params, model_state, optimizer, patience or dtype"
+            )
+        return (trainer, resume.state if resume else state), (start, join_state)
 
     precision, (trainer, state), (start, join_state) = _precision.prepare(
         build, params, data, dtype
     )
     with precision.scope():
-        earlier = [resume.history] if resume else []
+        if not is_traced((trainer, state)):
+            trainer, state = jax.tree.map(_placed, (trainer, state))
+        earlier, state = ([resume.history], trainer.resumed(state)) if resume else ([], state)
         if is_traced((trainer, state)):
             state, records = run_epochs(trainer, state, epochs, epochs)
             history = jax.tree.map(lambda *parts: jnp.concatenate(parts), *earlier, records)
         else:
-            trainer, state = jax.tree.map(_placed, (trainer, state))
             state, slices = _run_from_host(trainer, state, epochs, progress)
             history = jax.tree.map(
                 lambda *parts: jax.device_put(np.concatenate(parts)), *earlier, *slices
@@ -282,15 +286,6 @@ def _read_rows(data: PyTree, name: str, precision: Precision) -> PyTree:
     return join([precision.cast(a) if jnp.issubdtype(a.dtype, jnp.inexact) else a for a in leaves])
 
 
-def _resumed(state: State, like: State, patience: int | None) -> State:
-    def outline(state: State) -> Any:
-        parts = state.leaves, state.model_state, state.optimizer, state.best
-        return jax.tree.structure(parts), [(a.shape, a.dtype) for a in jax.tree.leaves(parts)]
-
-    if outline(state) != outline(like):
-        raise ValueError(
-            "resume comes from a run with other params, model_state, optimizer, patience or dtype"
-        )
-    is_over = state.best is not None and state.best.is_stale(state.epoch, patience)
-    status = jnp.where(is_over, jnp.int32(Status.CONVERGED), jnp.int32(Status.RUNNING))
-    return dataclasses.replace(state, status=status)
+def _outline(state: State) -> Any:
+    parts = state.leaves, state.model_state, state.optimizer, state.best
+    return jax.tree.structure(parts), [(a.shape, a.dtype) for a in jax.tree.leaves(parts)]

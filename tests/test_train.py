@@ -167,6 +167,16 @@ def test_a_run_that_stopped_early_resumes_only_with_more_patience():
     assert train(dropout_loss, START, DATA, patience=3, resume=t, **options).epochs > t.epochs
 
 
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
+def test_resuming_on_new_validation_data_forgets_the_old_best_loss(wrap):
+    options = {"optimizer": optax.sgd(0.05), "epochs": 200, "patience": 3, "batch_size": 70}
+    first = train(loss, START, DATA, validation=(X, DATA[1] / 2), **options)
+    assert first.status == Status.CONVERGED
+    shifted = X, DATA[1] + 10 * np.random.default_rng(1).normal(size=70).astype("float32")
+    t = wrap(lambda: train(loss, START, shifted, validation=shifted, resume=first, **options))()
+    assert_allclose(t.params, np.linalg.lstsq(*shifted)[0], atol=0.05)
+
+
 def test_resume_with_other_options_is_refused():
     t = train(loss, START, DATA)
     with pytest.raises(ValueError, match="resume needs validation"):
