@@ -269,5 +269,5 @@ def as_result(
         fixed=solution.fixed and join(solution.fixed),
         oscillation=solution.oscillation,
         method=method,
-        constrained=prox is not None and prox.is_projection and not prox.is_separable,
+        constrained=prox is not None and prox.is_projection and not prox.bounds,
     )

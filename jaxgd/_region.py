@@ -66,7 +66,7 @@ def sobol_points(region: tuple[PyTree, PyTree], count: int, key: Any) -> PyTree:
     edges = np.cumsum([low.size for low in lows])
     unit = _sobol(count, int(edges[-1]))
     if key is not None:
-        shift = jax.random.uniform(as_key(key), unit.shape[1:])
+        shift = jax.random.uniform(as_key(key), unit.shape[1:], np.float32)  # in either mode
         unit = (unit.copy() + (shift if is_traced(shift) else np.asarray(shift))) % 1
     return structure.unflatten(
         (low + (high - low) * unit[:, end - low.size : end].reshape(count, *low.shape)).astype(

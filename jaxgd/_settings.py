@@ -94,7 +94,7 @@ def trace_prox(prox: Prox | None, start: Parameters, limited: bool) -> TracedPro
         return None
     if not isinstance(prox, Prox):
         raise TypeError(f"prox must come from jaxgd.prox, as in jaxgd.prox.l1(0.1), not {prox!r}")
-    if limited and (prox.is_projection or not prox.is_separable):
+    if limited and not prox.is_separable:
         raise ValueError("bounds and fixed combine with the l1 and elastic_net prox, but no other")
 
     def on_leaves(fun: Callable[..., PyTree], *shapes: Any) -> Traced:

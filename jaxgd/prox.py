@@ -121,26 +121,17 @@ def projection(project: Callable[..., PyTree], *args: Any, **kwargs: Any) -> Pro
     [0.75 0.25 0.  ]
     """
     bounds = next((sides(*args, **kwargs) for box, sides in _BOXES.items() if box is project), None)
-    if project is projections.projection_box:
-        _require_ordered(*args, **kwargs)
 
     def apply(tree: PyTree, steps: list[jax.Array]) -> PyTree:
         return project(tree, *args, **kwargs)
 
-    return Prox(apply, lambda tree: 0.0, bool(bounds), is_projection=True, bounds=bounds)
+    return Prox(apply, lambda tree: 0.0, is_projection=True, bounds=bounds)
 
 
 def _shrink(x: jax.Array, amount: jax.Array) -> jax.Array:
     size = jnp.abs(x)
     keeps = (size > amount) | (amount == 0)
     return jnp.where(keeps, x - amount * x / jnp.where(size > 0, size, 1), 0)
-
-
-def _require_ordered(lower: PyTree, upper: PyTree) -> None:
-    if not is_traced((lower, upper)) and any(
-        np.any(np.greater(*pair)) for pair in zip(jax.tree.leaves(lower), jax.tree.leaves(upper))
-    ):
-        raise ValueError("projection_box: a lower bound is above its upper bound")
 
 
 def _require_nonnegative(weights: PyTree) -> None:

@@ -109,6 +109,25 @@ def test_a_straight_arm_bends_unless_its_target_is_out_of_reach(links, dtype):
     assert_allclose(np.sqrt(2 * r.fun), np.maximum(distance - 2, 0), atol=1e-4)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_yield_curve_may_be_best_where_two_of_its_columns_coincide(dtype):
+    years = np.array([1 / 12, 0.25, 0.5, 1, 2, 3, 5, 7, 10, 20, 30])
+
+    def terms(decay, xp):
+        slope = (1 - xp.exp(-years / decay)) * decay / years
+        return xp.array([0 * slope + 1, slope, slope - xp.exp(-years / decay)])
+
+    yields = np.random.default_rng(0).normal([4, -2, 0.5] @ terms(2, np), 0.03, (40, 11))
+    f = jaxgd.fit_many(
+        lambda p, _: p[:3] @ terms(p[3], jnp), None, yields, [3, 0, 0, 1], dtype=dtype
+    )
+    assert f.success.all()
+    assert np.sum(np.abs(f.params[:, 2]) < 1e-3) >= 3
+    for y, decay, chi2 in zip(yields, np.array(f.params[:, 3], float), f.chi2):
+        nearby = (np.linalg.lstsq(terms(decay * k, np).T, y)[1][0] for k in (0.98, 1, 1.02))
+        assert chi2 == pytest.approx(min(nearby), rel=1e-3)
+
+
 def test_a_penalty_does_not_hold_a_product_on_its_saddle():
     r = jaxgd.least_squares(lambda p: jnp.r_[p[0] * p[1] - 1, p / 10], np.zeros(2))
     assert_allclose(r.x[0] * r.x[1], 0.99, rtol=1e-6)

@@ -244,8 +244,9 @@ def test_group_lasso_on_features_that_are_not_centred():
 
 
 def test_an_empty_box_is_refused():
-    with pytest.raises(ValueError, match="lower bound is above"):
-        prox.projection(optax.projections.projection_box, {"w": np.ones(2)}, upper={"w": 0.0})
+    box = prox.projection(optax.projections.projection_box, {"w": np.ones(2)}, upper={"w": 0.0})
+    with pytest.raises(ValueError, match="bounds are crossed"):
+        jaxgd.minimize(lambda p: p["w"].sum(), {"w": np.ones(2)}, prox=box)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])

@@ -100,7 +100,7 @@ def _resolve(method: Any, start: Parameters, prox: Prox | None, task: Callable[[
         return Orthantwise(method)
     if prox is not None and not isinstance(method, Proximal):
         raise ValueError(
-            "prox needs method=None or jaxgd.GD. A real l1, elastic_net or box also works with "
+            "prox needs method=None or jaxgd.GD. A real l1 or elastic_net also works with "
             "BFGS and L-BFGS, and a projection with an optax method."
         )
     if not isinstance(method, Method):

@@ -10,7 +10,7 @@ from jax import Array, lax
 from .._linalg import dot, length, reciprocal, scattered
 from .._pytree import record, select, static
 from .._regression import Guess
-from .._stopping import Nearness, Scales, coarsest, confirmed, nearness, visible
+from .._stopping import Nearness, Scales, coarsest, confirmed, nearness, noise, visible
 from .._task import Task
 from . import line_search
 from .audit import MOST_LOOKS, is_soft, look, retrace, stir
@@ -36,11 +36,17 @@ class Flattest(NamedTuple):
 
     steepness: Array
     """The length of the shortest gradient so far."""
+    value: Array
     age: Array
 
-    def after(self, steepness: Array) -> Flattest:
-        is_broken = steepness < 0.9 * self.steepness
-        return select(is_broken, Flattest(steepness, jnp.int32(0)), self._replace(age=self.age + 1))
+    def after(self, steepness: Array, value: Array, eps: float) -> Flattest:
+        is_flatter = steepness < 0.9 * self.steepness
+        is_lower = value < self.value - noise(value, eps)
+        return Flattest(
+            jnp.where(is_flatter, steepness, self.steepness),
+            jnp.where(is_lower, value, self.value),
+            jnp.where(is_flatter | is_lower, 0, self.age + 1),
+        )
 
 
 class Check(NamedTuple):
@@ -102,7 +108,7 @@ class LBFGS(LineSearchMethod):
         diagonal *= guess.widths**2 if guess else 1
         pairs = Pairs.empty(x, self.memory) if self.memory else None
         model = Model(pairs, pairs and Units.of(diagonal), count, one, one, jnp.zeros_like(x))
-        flattest, check = Flattest(one * jnp.inf, count), Check(count, count)
+        flattest, check = Flattest(one * jnp.inf, one * jnp.inf, count), Check(count, count)
         return State(model, Search.empty(x), one, jnp.bool_(False), flattest, check, guess)
 
     def accepts(self, task: Task, state: State, step: Step, scales: Scales) -> Array:
@@ -142,7 +148,7 @@ class LBFGS(LineSearchMethod):
         settled = near.settled & learned & state.was_settled & is_ripe
         was_settled = jnp.where(learned, near.settled, state.was_settled)
         close, is_flat = near.close & ((model.stored > 0) | failed), length(grad) == 0
-        flattest = state.flattest.after(length(grad))
+        flattest = state.flattest.after(length(grad), now.value, task.eps)
         is_short = length(direction) <= task.eps**0.4 * scales.reach
         # A run that took long is ill-conditioned, and may be about to find one more valley.
         patience = jnp.maximum(model.stored // 3, jnp.where(close & is_short & is_ripe, 5, 50))

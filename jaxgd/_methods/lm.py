@@ -162,10 +162,17 @@ class LevenbergMarquardt(Method):
         )
         rank = jnp.maximum(rank, state.rank)
         slight = digits(task) * length + rounding
+        is_narrow = ~state.nudging & (radius <= length / 100 + 30 * slight)
         crossed, at_fold = lax.cond(
-            ~outcome.accepted & ~state.nudging & (radius <= length / 100 + 30 * slight),
+            is_narrow & ~outcome.accepted,
             lambda: folds.closes_in(task, outcome.step, state.crossed, scale, slight),
             lambda: (state.crossed, False),
+        )
+        idle = outcome.scales.idle
+        at_fold |= lax.cond(
+            is_narrow & (idle > 0),
+            lambda: folds.straddles(task, outcome.step, idle * slight),
+            lambda: False,
         )
         near = nearness(task, now, share, slack, first_length)
         near = Nearness(near.settled | at_fold, near.close | at_fold)
@@ -179,7 +186,7 @@ class LevenbergMarquardt(Method):
             return blind, nudges, jnp.where(nudges, nudged, x)
 
         blind, nudges, x = lax.cond(near.close & ~is_root, examine, lambda: (False, False, x))
-        stuck = (outcome.scales.idle >= 20) | (blind & near.settled & ~nudges)
+        stuck = (idle >= 20) | (blind & near.settled & ~nudges)
         stuck |= ~outcome.accepted & ~(radius > task.eps * rounding)
         state = state._replace(
             rank=rank, share=share, ticks=state.ticks + 1, nudging=nudges, crossed=crossed

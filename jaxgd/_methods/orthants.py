@@ -2,7 +2,6 @@
 
 While no variable changes sign the penalty is smooth. So each step is taken within one orthant,
 whose walls are bounds at 0. A variable on a wall passes to the other side if that leads down.
-A projection onto a box has no penalty, and only its own walls.
 """
 
 import dataclasses
@@ -30,8 +29,6 @@ class _Orthant:
         is_negative = (point.x < 0) | ((point.x == 0) & (point.grad > weight))
         self.l1 = jnp.where(is_negative, -weight, weight)
         lower, upper = task.box or (zeros - jnp.inf, zeros + jnp.inf)
-        if task.settings.prox and task.settings.prox.is_projection:
-            lower, upper = map(task.feasible, (lower, upper))
         box = Box(
             jnp.where((weight > 0) & ~is_negative, jnp.maximum(lower, 0), lower),
             jnp.where((weight > 0) & is_negative, jnp.minimum(upper, 0), upper),
