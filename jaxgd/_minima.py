@@ -13,6 +13,7 @@ from ._constraint import just_outside
 from ._linalg import length, reciprocal
 from ._methods.bfgs import BFGS
 from ._methods.choose import BFGS_LIMIT
+from ._methods.newton import Newton
 from ._minimize import Minimisation
 from ._precision import Precision
 from ._solve import solve
@@ -118,14 +119,17 @@ class Merger:
         return np.all((lowest - noise <= values) & (values <= highest + noise), axis=0)
 
     def _is_saddle(self, ends: Ends) -> np.ndarray:
-        """BFGS's audit finds the way down from a saddle, where other methods may rest."""
+        """BFGS's audit has left any saddle, but other methods may rest on one."""
         settings = self.job.settings
         audited = isinstance(settings.method, BFGS) and settings.tol is None
         if audited or settings.prox or settings.layout.size > BFGS_LIMIT:
             return np.zeros(len(ends.value), bool)
 
+        # BFGS's first step may leap out of a minimum, but a custom rule may have no derivative.
+        method = BFGS() if self.job.traits.reverse_only else Newton()
+
         def descend(rows: list[Array]) -> tuple[Array, Array]:
-            options = {"method": BFGS(), "tol": None, "max_steps": np.int32(100), "history": 0}
+            options = {"method": method, "tol": None, "max_steps": np.int32(100), "history": 0}
             end = solve(self._job_from(rows[0], **options))
             return settings.layout.flatten(end.x), end.fun
 

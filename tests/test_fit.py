@@ -63,6 +63,19 @@ def test_random_bounded_problems_match_scipy():
         assert_allclose(r.x, scipy.optimize.lsq_linear(a, b, (0, 1), "bvls").x, atol=1e-6)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_rounding_never_stops_a_step_short_of_its_bound(dtype):
+    rng = np.random.default_rng(0)
+    a = rng.normal(size=(20_000, 9, 6)) + rng.normal(size=(20_000, 9, 1))
+    b = rng.normal(size=(20_000, 9)) * 3
+    r = jaxgd.batch(
+        lambda a, b: jaxgd.least_squares(lambda x: a @ x - b, jnp.zeros(6), bounds=(0, 1)),
+        dtype=dtype,
+    )(a, b)
+    assert r.success.all()
+    assert r.nfev.max() < 15
+
+
 def test_no_absolute_constant():
     r = jaxgd.least_squares(lambda x: x - 1e-12, 1.1e-12, bounds=(0, None))
     assert_allclose(r.x, 1e-12, rtol=1e-9)

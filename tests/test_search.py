@@ -39,6 +39,13 @@ def test_equal_minima_stay_apart_and_saddles_are_left_out():
     assert m.minima.basin[[0, 4]].tolist() == [-1, -1]
 
 
+@pytest.mark.parametrize("options", [{"method": "newton"}, {"tol": 1e-3}])
+def test_a_minimum_beside_a_lower_one_is_no_saddle(options):
+    starts = np.random.default_rng(0).uniform(-5, 5, (400, 2))
+    m = multistart(lambda x: jnp.sum(x**2 - 10 * jnp.cos(2 * np.pi * x)), starts, **options)
+    assert len(m.minima.fun) == len(np.unique(np.round(m.runs.x[m.runs.success]) + 0.0, axis=0))
+
+
 def test_thousands_of_minima():
     m = multistart(
         lambda x: -jnp.sum(jnp.cos(2 * np.pi * x)), 20_000, bounds=(-20.2, np.full(2, 20.2))

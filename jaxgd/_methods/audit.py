@@ -272,6 +272,8 @@ def _missed_slope(task: Task, outcome: Outcome) -> Array | float:
     missed = (step.rise - (step.slope + step.end_slope) / 2) * lax.rsqrt(step.curvature)
     # A kink explains a little, and an adaptive solver's gradient is always a little off.
     is_clear = missed**2 > jnp.maximum(4 * step.curvature, task.eps**0.5 * size)
+    # After a warm start, terms that cancel may be rounded more coarsely than the value has fallen.
+    is_clear &= missed**2 < outcome.scales.drop(outcome.now.value) / 100
     return jnp.where(is_clear & (step.curvature > 0), missed, 0)
 
 

@@ -170,7 +170,8 @@ class LevenbergMarquardt(Method):
         )
         idle = outcome.scales.idle
         at_fold |= lax.cond(
-            is_narrow & (idle > 0),
+            # Hidden rounding turns the columns too, but it shows in the value.
+            is_narrow & (idle > 0) & self.is_idle(task, outcome.step, outcome.scales),
             lambda: folds.straddles(task, outcome.step, idle * slight),
             lambda: False,
         )
@@ -229,7 +230,8 @@ def _step(
     # Here lengths are in units of the residual's.
     inverse_norms, per_length = reciprocal(norms), reciprocal(length)
     qtr, stretch = factor.qtr * per_length, scale * inverse_norms
-    unit = room * norms * per_length
+    # A little beyond the bounds, or rounding could stop every step just short of them.
+    unit = room * (1 + 8 * task.eps) * norms * per_length
     walls = box and Box(*(jnp.where(unit > 0, (at - origin.x) * unit, 0) for at in box))
     move = _restrict(task, factor._replace(qtr=qtr), stretch, radius * per_length, walls)
     x = task.feasible(origin.x + move * length * inverse_norms)
