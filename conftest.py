@@ -28,6 +28,12 @@ def keyboard():
 
 
 @pytest.fixture
+def on_cpu():
+    if jax.default_backend() != "cpu":
+        pytest.skip("this checks code for the CPU")
+
+
+@pytest.fixture
 def x64():
     with jax.enable_x64():
         yield

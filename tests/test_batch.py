@@ -102,6 +102,7 @@ def test_new_batch_size_compiles_nothing(compilations):
 
 
 @pytest.mark.parametrize("mapper", [jax.vmap, jaxgd.batch])
+@pytest.mark.usefixtures("on_cpu")
 def test_slow_problem_does_not_hold_up_the_rest(mapper):
     calls = []
 
@@ -190,6 +191,7 @@ def run_script(name, *args):
     )
 
 
+@pytest.mark.usefixtures("on_cpu")
 def test_several_devices():
     assert run_script("sharded.py").wait(timeout=600) == 0
 

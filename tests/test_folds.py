@@ -128,6 +128,18 @@ def test_a_yield_curve_may_be_best_where_two_of_its_columns_coincide(dtype):
         assert chi2 == pytest.approx(min(nearby), rel=1e-3)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.filterwarnings("ignore::jaxgd.ConvergenceWarning")
+def test_two_decays_that_start_as_one_are_no_fit_until_they_part(dtype):
+    def model(p, t):
+        return p[0] + p[1] * jnp.exp(-p[2] * t) + p[3] * jnp.exp(-p[4] * t)
+
+    t = np.linspace(0, 10, 80)
+    y = np.random.default_rng(0).normal(1 + 2 * np.exp(-t / 5) + np.exp(-2 * t), 0.01, (20, 80))
+    f = jaxgd.fit_many(model, t, y, np.zeros(5), dtype=dtype)
+    assert np.all(~f.success | (f.chi2 < 0.02))
+
+
 def test_a_penalty_does_not_hold_a_product_on_its_saddle():
     r = jaxgd.least_squares(lambda p: jnp.r_[p[0] * p[1] - 1, p / 10], np.zeros(2))
     assert_allclose(r.x[0] * r.x[1], 0.99, rtol=1e-6)

@@ -173,6 +173,7 @@ def test_tiny_fits_from_a_poor_start_match_scipy():
         lambda x0: jaxgd.fit(lambda p, t: p[0] * t ** p[1], jnp.arange(1.0, 9), jnp.ones(8), x0),
     ],
 )
+@pytest.mark.usefixtures("on_cpu")
 def test_tiny_problems_get_simd_lanes(solve, monkeypatch):
     built, over_lanes = [], _simd.over_lanes
     monkeypatch.setattr(_simd, "over_lanes", lambda *a: built.append(over_lanes(*a)) or built[-1])

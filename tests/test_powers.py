@@ -47,6 +47,7 @@ def test_special_powers_and_their_derivatives_are_those_of_jax(dtype):
 
 @pytest.mark.usefixtures("x64")
 @pytest.mark.parametrize("exponent", [0.5, -0.5, 1.5, 2.5, -3.5, 2.0, 4.0, -1.0, 0.37, 20.0])
+@pytest.mark.usefixtures("on_cpu")
 def test_a_constant_power_has_the_first_two_derivatives_of_jax(exponent):
     def plain(x):
         return x**exponent
@@ -58,6 +59,7 @@ def test_a_constant_power_has_the_first_two_derivatives_of_jax(exponent):
         ours, plain = jax.grad(ours), jax.grad(plain)
 
 
+@pytest.mark.usefixtures("on_cpu")
 def test_powers_of_the_data_alone_stay_exact():
     def decades(p, k):
         return p * jnp.floor(1e6 / 10.0**k) + p**3.3

@@ -135,6 +135,7 @@ def test_no_guess_is_made_where_the_start_s_curvature_may_mislead(model):
     assert not _regression.guess(lambda w: jnp.sum((model(w, features) - y) ** 2), jnp.ones(20))
 
 
+@pytest.mark.usefixtures("on_cpu")
 def test_problems_that_share_their_features_hold_no_copies_of_them():
     features, labels, units = (a.astype("float32") for a in sample(200, rows=5000))
     start = {"w": jnp.zeros(200), "b": 0.0}

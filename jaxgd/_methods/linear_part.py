@@ -63,12 +63,14 @@ def is_retried(stage: Array, gain: Array, outcome: Outcome) -> Array:
 
 def cancels(task: Task, point: Point) -> Array:
     """Whether terms far outweigh their sum, as do two decays on the way to one rate."""
-    amplitudes = task.objective.traits.find_linear().amplitudes
+    linear, amplitudes, _ = task.objective.traits.find_linear()
     _, norms, factor = point.linearised
     if amplitudes.sum() < 2:
         return jnp.bool_(False)
-    terms = amplitudes * point.x * norms
-    return length(terms) > 8 * length(dot(factor.r, terms))
+    terms = point.x * norms
+    # An offset may take part.
+    sums = (length(dot(factor.r, mask * terms)) for mask in (amplitudes, linear))
+    return length(amplitudes * terms) > 8 * jnp.minimum(*sums)
 
 
 def projected(task: Task, shape: Array, ticks: Array, correcting: Array) -> Array:
