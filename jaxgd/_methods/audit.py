@@ -22,10 +22,11 @@ from jax import Array, lax
 from .._kernel import take
 from .._linalg import TINY, dot, largest, length, reciprocal, scattered
 from .._objective import Point
-from .._stopping import coarsest, grain, terms
+from .._stopping import grain, terms
 from .._task import Task
 from .base import Outcome, Step
 from .line_search import Search, landing
+from .wrong_gradient import missed_slope
 
 SEARCHING = -1
 # About the chance that a random vector hides a given direction from the survey.
@@ -65,7 +66,7 @@ class Audit(NamedTuple):
         may_hide = jnp.where(is_first, is_suspect, ~is_parabola)
         if self.survey is not None:
             may_hide &= (self.survey.probes_left == 0) & ~is_early
-        may_hide |= is_first & (_missed_slope(task, outcome) != 0)
+        may_hide |= is_first & (missed_slope(task, outcome) != 0)
         return jnp.where(is_flat, has_room, may_hide) & step.finite & (last.rejections < MOST_LOOKS)
 
     def trusts(self, search: Search, step: Step) -> Array:
@@ -248,7 +249,7 @@ def repeated(
     is_downhill = (step.slope != 0) & (last.rejections < MOST_LOOKS - 1)
     crosses = jnp.where(is_downhill, curves_up(task, outcome), step.curvature > 0)
     # Where the values belie the gradient, go to the minimum that they show.
-    missed = _missed_slope(task, outcome)
+    missed = missed_slope(task, outcome)
     is_belied = (missed != 0) & (last.rejections == 0)
     crosses = jnp.where(is_belied, missed > 0, crosses)
     # A saddle such as that of xy is flat along each dormant axis, so turn to where it pulled.
@@ -264,44 +265,11 @@ def repeated(
     return Search(direction, alpha, last.rejections + 1), way
 
 
-def _missed_slope(task: Task, outcome: Outcome) -> Array | float:
-    """What a wrong gradient hides of a probe's slope, in units where its curvature is 1, or 0."""
-    if not task.objective.traits.overrides_gradient:
-        return 0.0
-    step, size = outcome.step, terms(outcome.now.value, outcome.scales)
-    missed = (step.rise - (step.slope + step.end_slope) / 2) * lax.rsqrt(step.curvature)
-    # A kink explains a little, and an adaptive solver's gradient is always a little off.
-    is_clear = missed**2 > jnp.maximum(4 * step.curvature, task.eps**0.5 * size)
-    # After a warm start, terms that cancel may be rounded more coarsely than the value has fallen.
-    is_clear &= missed**2 < outcome.scales.drop(outcome.now.value) / 100
-    return jnp.where(is_clear & (step.curvature > 0), missed, 0)
-
-
-def belies_gradient(task: Task, search: Search, step: Step) -> Array | bool:
-    """Whether a repeated probe fell as far as the values foretold, while its slopes rose."""
-    if not task.objective.traits.overrides_gradient:
-        return False
-    errors = jnp.stack([step.curvature, 2 * (step.slope - step.rise)]) / search.alpha**2 - 1
-    return (search.rejections == 1) & (length(errors) < 0.3)
-
-
 def met_a_cliff(task: Task, search: Search, outcome: Outcome) -> Array:
     """Whether a short probe found a jump, which no curvature can describe."""
     step, size = outcome.step, outcome.scales.span(outcome.now.value)
     is_smooth = step.rise <= 100 * jnp.abs(step.end_slope) + task.eps**0.35 * size
     return (search.rejections == 0) & ~(step.finite & is_smooth)
-
-
-def retrace(task: Task, outcome: Outcome, count: Array) -> tuple[Search, Array]:
-    """A step along the way that the run came, in case the gradient is wrong, and whether to try it.
-
-    The first goes back. The second goes on, if the first rose by more than its slopes explain.
-    """
-    now, step = outcome.now, outcome.step
-    way = jnp.where(count > 0, 1, -1) * (now.x - task.start)
-    is_unexplained = step.rise - step.end_slope > coarsest(now.value, outcome.scales, task.eps)
-    is_worth_it = jnp.where(count > 0, (count == 1) & is_unexplained, length(way) > 0)
-    return Search(way, jnp.asarray(task.eps**0.25, way.dtype), jnp.int32(0)), is_worth_it
 
 
 def stir(task: Task, outcome: Outcome, count: Array) -> tuple[Search, Array]:

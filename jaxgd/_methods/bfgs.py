@@ -10,17 +10,8 @@ from .._pytree import record, select
 from .._regression import Guess
 from .._stopping import Scales, grain, nearness
 from .._task import Task
-from . import line_search, walls
-from .audit import (
-    SEARCHING,
-    Audit,
-    belies_gradient,
-    curves_up,
-    met_a_cliff,
-    probe,
-    repeated,
-    uneven_scales,
-)
+from . import line_search, walls, wrong_gradient
+from .audit import SEARCHING, Audit, curves_up, met_a_cliff, probe, repeated, uneven_scales
 from .base import Outcome, Proposal, Step
 from .line_search import LineSearchMethod, Search
 
@@ -165,7 +156,7 @@ class BFGS(LineSearchMethod):
         begins = (column == SEARCHING) & (near.settled | exhausted | is_early)
         advance = begins | (probed & ~repeat)
         at_a_cliff = probed & ~is_early & met_a_cliff(task, last, outcome)
-        is_belied = _is_probing(state) & belies_gradient(task, last, outcome.step)
+        is_belied = _is_probing(state) & wrong_gradient.is_proved(task, last, outcome.step)
         stuck = ((column == n) & exhausted) | at_a_cliff | is_belied
         audit = state.audit._replace(column=column)
 

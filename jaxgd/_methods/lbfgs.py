@@ -13,11 +13,12 @@ from .._regression import Guess
 from .._stopping import Nearness, Scales, coarsest, confirmed, nearness, noise, visible
 from .._task import Task
 from . import line_search
-from .audit import MOST_LOOKS, is_soft, look, retrace, stir
+from .audit import MOST_LOOKS, is_soft, look, stir
 from .base import Outcome, Proposal, Step
 from .line_search import LineSearchMethod, Search
 from .pairs import Pair, Pairs
 from .units import Units, catch_up, guessed_inverse
+from .wrong_gradient import retrace
 
 
 class Model(NamedTuple):
@@ -37,6 +38,7 @@ class Flattest(NamedTuple):
     steepness: Array
     """The length of the shortest gradient so far."""
     value: Array
+    """The last that was lower by more than rounding, which several steps may be together."""
     age: Array
 
     def after(self, steepness: Array, value: Array, eps: float) -> Flattest:

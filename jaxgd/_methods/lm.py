@@ -211,14 +211,13 @@ def _has_leapt(state: State, step: Step) -> Array:
 def _room(task: Task, state: State, outcome: Outcome) -> Array:
     """How much of the way to its bounds each parameter may go.
 
-    On its bound a width or a time constant has no effect, so a bold step stops short. A parameter
-    whose effect stays the same, such as a background, need not.
+    On its bound a width has no effect, and an amplitude takes away that of others. So a bold step
+    stops short, unless the parameter's effect stays the same, as a background's does.
     """
     before, after = outcome.step.before.linearised.norms, outcome.step.trial.linearised.norms
     is_bold = outcome.first | ((state.ticks < EARLY) & (state.predicted > 0.1))
-    is_steady = (
-        jnp.abs(after - before) < before / 100
-    ) & ~task.objective.traits.find_linear().amplitudes
+    is_steady = jnp.abs(after - before) < before / 100
+    is_steady &= ~task.objective.traits.find_linear().amplitudes
     return jnp.where(is_bold & ~is_steady, 0.75, 1).astype(before.dtype)
 
 

@@ -66,10 +66,8 @@ def is_blind(task: Task, now: Point, scale: Array, rank: Array, radius: Array) -
     # A true minimum may have a lower rank too, but the region closes in on that.
     is_wide = radius > 3 / task.eps**0.5 * rounding_length(task, now)
     # Terms that cancel have merged, even if they started as one.
-    full_rank = jnp.sum(free & ~dead, dtype=rank.dtype)
-    has_merged = rank_of(now, 0) < jnp.where(
-        linear_part.cancels(task, now), full_rank, is_wide * rank
-    )
+    due = jnp.where(linear_part.cancels(task, now), jnp.sum(free & ~dead), is_wide * rank)
+    has_merged = rank_of(now, 0) < due
     most_are_dead = 2 * jnp.sum(dead) > jnp.sum(free)
     if task.objective.traits.picks:  # they may be groups with no rows, if some rate or width lives
         shaping = free & ~task.objective.traits.find_linear().linear
