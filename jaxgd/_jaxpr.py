@@ -156,9 +156,13 @@ def downstream(jaxpr: Jaxpr, sources: Sequence[bool]) -> Iterator[JaxprEqn]:
 
 
 def overrides_gradient(eqn: JaxprEqn) -> bool:
-    """The rules that come with JAX, as that of `softplus`, are known to be right."""
+    """JAX's own functions, such as `softplus` and `logsumexp`, are known to be right."""
+    if eqn.primitive.name == "stop_gradient":
+        frames = eqn.source_info.traceback.frames if eqn.source_info.traceback else ()
+        own = tuple(str(Path(jax.__path__[0], "_src", name)) for name in ("nn", "ops", "scipy"))
+        return not any(frame.file_name.startswith(own) for frame in frames)
     if eqn.primitive.name not in CUSTOM_RULES:
-        return eqn.primitive.name == "stop_gradient"
+        return False
     source = eqn.params["call_jaxpr"].debug_info.func_filename or ""
     return not Path(source).is_relative_to(jax.__path__[0])
 
