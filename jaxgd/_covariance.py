@@ -32,7 +32,7 @@ def from_jacobian(
     r, inverse, _ = model.factor
     spread = inverse if spread is None else spread
     eye = jnp.eye(len(free), dtype=r.dtype)
-    dropped = free & (jnp.sum(jnp.abs(inverse), axis=0) == 0)
+    dropped = free & model.factor.dropped
     # Column k of R⁻¹R says which of the kept columns add up to column k.
     mixture = eye - dot(inverse, r)
     mixture = jnp.where(dropped & (jnp.abs(mixture) > eps**0.5), mixture, 0)

@@ -1,6 +1,7 @@
 """Questions about traced programs: what they compute, how precisely and at what cost."""
 
 import math
+import os
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -155,11 +156,15 @@ def downstream(jaxpr: Jaxpr, sources: Sequence[bool]) -> Iterator[JaxprEqn]:
                 yield from downstream(inner, marks if is_call else [True] * len(inner.invars))
 
 
+def jax_folders(*names: str) -> tuple[str, ...]:
+    return tuple(os.path.join(jax.__path__[0], "_src", name, "") for name in names)
+
+
 def overrides_gradient(eqn: JaxprEqn) -> bool:
     """JAX's own functions, such as `softplus` and `logsumexp`, are known to be right."""
     if eqn.primitive.name == "stop_gradient":
         frames = eqn.source_info.traceback.frames if eqn.source_info.traceback else ()
-        own = tuple(str(Path(jax.__path__[0], "_src", name)) for name in ("nn", "ops", "scipy"))
+        own = jax_folders("nn", "ops", "scipy")
         return not any(frame.file_name.startswith(own) for frame in frames)
     if eqn.primitive.name not in CUSTOM_RULES:
         return False

@@ -27,6 +27,10 @@ class Factor(NamedTuple):
     inverse: Array
     qtr: Array
 
+    @property
+    def dropped(self) -> Array:
+        return jnp.sum(jnp.abs(self.inverse), axis=0) == 0
+
 
 def _total(a: Array) -> Array:
     """The sum of a vector. A reduction would cost three allocations in every call of a program."""

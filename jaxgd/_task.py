@@ -95,6 +95,10 @@ class Task:
     def movable(self) -> Array:
         return ~self.box.fixed if self.box else jnp.ones(len(self.start), bool)
 
+    def unmoved(self, point: Point) -> Array:
+        """The entries that are at their start and have no slope: unused, or held by a symmetry."""
+        return (point.x == self.start) & (point.grad == 0) & self.movable
+
     def feasible(self, x: Array, step: Array | float = 0.0) -> Array:
         """Apply the prox of `step` times the penalty, then the bounds."""
         x = self.prox(x, step)

@@ -7,7 +7,6 @@ it reads, Python floats included, travels as data.
 
 import functools
 import gc
-import os
 import sys
 import traceback
 import weakref
@@ -25,9 +24,7 @@ from ._precision import is_widened, mixes_widths
 from ._pytree import PyTree, record, static
 from ._snapshot import MOST_BYTES
 
-_LIBRARY = [
-    os.path.join(jax.__path__[0], "_src", name, "") for name in ("lax", "nn", "ops", "scipy")
-]
+_LIBRARY = _jaxpr.jax_folders("lax", "nn", "ops", "scipy")
 # Where traces have failed although JAX's caches were empty, so that emptying them is no use.
 _incurable: set[Hashable] = set()
 

@@ -184,3 +184,28 @@ def test_covariance_of_a_direction_comes_from_the_curve_of_the_sphere():
     mean = np.array([2, 1, 2]) / 3
     expected = (np.eye(3) - np.outer(mean, mean)) / 400  # von Mises and Fisher's
     assert_allclose(jax.jit(errors)(400 * mean), expected, rtol=0.02)
+
+
+def test_a_far_wall_leaves_the_errors_of_small_units_alone():
+    def decay(p, t):
+        return p[0] * jnp.exp(-p[1] * t) + p[2]
+
+    t, start = np.linspace(0, 10, 60), [8e5, 0.5, 2e5]
+    y = np.random.default_rng(0).normal(1e6 * np.exp(-0.7 * t) + 1e5, 1e4)
+    positive = projection(projections.projection_non_negative)
+    f, free = fit(decay, t, y, start, prox=positive), fit(decay, t, y, start)
+    assert_allclose(f.stderr, free.stderr, rtol=1e-4)
+
+
+def test_a_wall_is_found_in_large_units():
+    def decay(p, t):
+        return p[0] * jnp.exp(-p[1] * t)
+
+    t, upper = np.linspace(0, 1000, 60), np.array([0.99e7, 1])
+    y = np.random.default_rng(0).normal(1e7 * np.exp(-t / 300), 1e5)
+    f = fit(
+        decay, t, y, [9e6, 0.003], prox=projection(projections.projection_box, 0 * upper, upper)
+    )
+    bounded = fit(decay, t, y, [9e6, 0.003], bounds=(0, upper))
+    assert f.at_bound.tolist() == [True, False]
+    assert_allclose(f.stderr, bounded.stderr, rtol=1e-4)

@@ -129,4 +129,7 @@ def test_a_penalty_that_the_gradient_leaves_out_is_no_success(culprit, n, dtype,
     rng = np.random.default_rng(0)
     features = rng.normal(size=(8, 300, n)).astype(dtype)
     y = rng.normal(features @ rng.normal(size=n)).astype(dtype)
-    assert not jaxgd.batch(solve)(features, y).success.any()
+    r = jaxgd.batch(solve)(features, y)
+    assert not r.success.any()
+    if r.method == "L-BFGS":  # BFGS may creep on until it runs out of steps
+        assert np.all(r.status == jaxgd.Status.STALLED)

@@ -99,7 +99,7 @@ class Audit(NamedTuple):
             return Audit(column, None), _axis(column, rest)
 
         begins, (unseen, probes_left) = self.column == SEARCHING, self.survey
-        was_surveying, dormant = ~begins & (probes_left > 0), _dormant(task, now)
+        was_surveying, dormant = ~begins & (probes_left > 0), task.unmoved(now)
         # Half of the first vector points to the model's minimum, so that the probe passes that.
         first = _unit(jnp.where(dormant, 0, task.free(now, scattered(rest)))) - _unit(whitened)
         rest = jnp.where(begins, first, rest)
@@ -125,13 +125,9 @@ def uneven_scales(start: Array) -> Array:
     return 1 + jnp.where(has_twin, scattered(start) / 10, 0)
 
 
-def _dormant(task: Task, now: Point) -> Array:
-    return (now.x == task.start) & (now.grad == 0) & task.movable
-
-
 def _held_by_symmetry(task: Task, now: Point) -> Array:
     """The dormant variables, or else all if two neighbours have moved as one."""
-    dormant, free = _dormant(task, now), task.free(now, jnp.ones_like(now.x)) > 0
+    dormant, free = task.unmoved(now), task.free(now, jnp.ones_like(now.x)) > 0
     twins = (now.x[1:] == now.x[:-1]) & (task.start[1:] == task.start[:-1]) & free[1:]
     return jnp.where(dormant.any(), dormant, free & twins.any())
 
@@ -256,7 +252,7 @@ def repeated(
     turn = jnp.where(step.slope == 0, reciprocal(length(change)), 0)
     turns = (turn > 0) & (step.curvature == 0)
     # That of xyz does not pull until they all move.
-    way += jnp.where(_dormant(task, outcome.now) & (length(change) == 0), scattered(way), 0)
+    way += jnp.where(task.unmoved(outcome.now) & (length(change) == 0), scattered(way), 0)
     way = _inward(task, step.before.x, jnp.where(crosses, -way, way - turn * change))
     direction = dot(root, way)
     further = last.alpha * jnp.where(turns, 1, _lengthening(task, outcome))

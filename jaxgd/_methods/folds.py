@@ -26,8 +26,8 @@ def nudged(task: Task, now: Point, tries: Array) -> tuple[Array, Array]:
     the bits of each one's place among the dormant, which gives every pair opposite signs once.
     """
     x, (size, norms, factor) = now.x, now.linearised
-    dropped = jnp.all(factor.inverse == 0, axis=0)
-    dormant = (dropped | _is_unmoved(task, now)) & (task.free(now, jnp.ones_like(x)) > 0)
+    dropped = factor.dropped
+    dormant = (dropped | task.unmoved(now)) & (task.free(now, jnp.ones_like(x)) > 0)
     earlier = dormant & jnp.tri(len(x), k=-1, dtype=bool)  # `cumsum` would lose SIMD
     is_reversed = (2 * jnp.sum(earlier, axis=1, dtype=jnp.int32) >> tries) & 1 == 1
     if task.box:
@@ -40,16 +40,12 @@ def nudged(task: Task, now: Point, tries: Array) -> tuple[Array, Array]:
     return (2 * jnp.sum(dormant, dtype=jnp.int32) - 1) >> tries > 0, task.feasible(moved)
 
 
-def _is_unmoved(task: Task, point: Point) -> Array:
-    return (point.x == task.start) & (point.grad == 0) & task.movable
-
-
 def leads_down(task: Task, step: Step) -> Array:
     had_none = step.before.linearised.norms == 0
     falls = jnp.any(had_none & (step.trial.grad * jnp.sign(step.delta) < 0))
     # Along the valley of a redundant parameter the curvature is only what convergence left over.
     unfolds = rank_of(step.trial, task.eps**0.5) > rank_of(step.before, 0)
-    falls |= (step.curvature < 0) & (unfolds | jnp.any(~had_none & _is_unmoved(task, step.before)))
+    falls |= (step.curvature < 0) & (unfolds | jnp.any(~had_none & task.unmoved(step.before)))
     return falls & (step.rise <= task.eps**0.5 * step.before.value)
 
 

@@ -86,7 +86,7 @@ def _is_sound(task: Task, now: Point, scale: Array) -> Array:
 def _handed_over(task: Task, now: Point) -> bfgs.State:
     """BFGS with the Gauss-Newton model, and a diagonal one for the parameters that bounds hold."""
     _, norms, factor = now.linearised
-    widths, dropped = reciprocal(norms), jnp.all(factor.inverse == 0, axis=0)
+    widths, dropped = reciprocal(norms), factor.dropped
     root = widths[:, None] * jnp.where(dropped & jnp.eye(len(norms), dtype=bool), 1, factor.inverse)
     guess = Guess(jnp.where(norms > 0, widths, 1), jnp.ones_like(now.value))
     return bfgs.State.at(task, now.x, guess)._replace(root=root, scaled=jnp.bool_(True))
