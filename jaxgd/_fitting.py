@@ -104,8 +104,8 @@ class Fitting:
                 x, Box(jnp.where(held, x, -jnp.inf), jnp.where(held, x, jnp.inf)), careful=True
             ).model
         assert model is not None
-        prox, constraint = self.settings.prox, None
-        if prox and prox.is_projection:
+        constraint = None
+        if self.settings.is_constrained:
             constraint = Constraint.at(task.feasible, x, end.grad, lambda v: model.norms**2 * v)
             at_bound |= constraint.walls
             # An equality saves a degree of freedom. A wall, like a bound, does not.
@@ -126,7 +126,7 @@ class Fitting:
         stderr = jnp.where(held, 0, jnp.where(known | (dof > 0), stderr, jnp.inf))
         converged = status == Status.CONVERGED
         stderr = jnp.where(at_bound | ~converged, jnp.nan, stderr)
-        chi2 = 2 * (objective.value(x) if prox else end.value)
+        chi2 = 2 * (objective.value(x) if self.settings.prox else end.value)
         return Report(
             layout.unflatten(stderr),
             jnp.where(converged, root, 0),

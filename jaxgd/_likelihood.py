@@ -59,9 +59,9 @@ def covariance(
         raise TypeError(f"r must be the Result of a minimisation, not {type(r).__name__}")
     if jnp.ndim(r.status):
         raise ValueError("r is a batch of results: call covariance inside the mapped function")
-    if isinstance(prox, Prox) and prox.bounds:
-        prox = None  # its walls are in `r.at_bound`
-    elif r.constrained and prox is None:
+    if not r.constrained:
+        prox = None
+    elif not (isinstance(prox, Prox) and prox.is_projection):
         raise ValueError("r was found under a projection, which shapes its errors: pass it as prox")
 
     def build(precision: Precision) -> tuple[Any, Parameters]:
@@ -115,7 +115,7 @@ def _errors(
     )
     fixed, at_bound = (layout.flatten(masks) != 0 for masks in constrained)
     slope = layout.flatten(grad)
-    if prox and prox.is_projection:
+    if prox:
         constraint = Constraint.at(
             lambda x: prox(layout, x, 0.0), x, slope, objective.hessian_times(x)
         )

@@ -49,7 +49,7 @@ class Solution(NamedTuple):
 
 def start(task: Task) -> Run:
     """Nothing is evaluated yet, so starting is cheap and the objective is compiled once."""
-    x, method, entries = task.start, task.settings.method, task.settings.history
+    x, method, entries = task.start, task.settings.method.suited_to(task), task.settings.history
     zero, count = jnp.zeros((), x.dtype), jnp.int32(0)
     here = Point(x, zero + jnp.nan, jnp.zeros_like(x), method.empty_model(x))
     history = None
@@ -64,7 +64,7 @@ def is_running(run: Run) -> Array:
 
 
 def tick(task: Task, run: Run) -> Run:
-    method, before, first = task.settings.method, run.here, run.nfev == 0
+    method, before, first = task.settings.method.suited_to(task), run.here, run.nfev == 0
     trial = task.complete(method.evaluate(task, run.trial))
     step = Step.between(before, trial)
     accepted = first | (step.finite & method.accepts(task, run.state, step, run.scales))

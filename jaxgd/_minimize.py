@@ -174,7 +174,7 @@ def _solve_function(
 
     def present(solution: Solution) -> Result:
         name = job.settings.method.name
-        return as_result(precision.deliver(solution), start.join, name, options.prox)
+        return as_result(precision.deliver(solution), start.join, name, job.settings.is_constrained)
 
     with precision.scope():
         result = present(_settings.run(job, progress, callback, present))
@@ -253,7 +253,7 @@ def _as_residuals(tree: PyTree) -> Array:
 
 
 def as_result(
-    solution: Solution, join: Callable[..., PyTree], method: str, prox: Prox | None = None
+    solution: Solution, join: Callable[..., PyTree], method: str, constrained: bool = False
 ) -> Result:
     return Result(
         x=join(solution.x),
@@ -269,5 +269,5 @@ def as_result(
         fixed=solution.fixed and join(solution.fixed),
         oscillation=solution.oscillation,
         method=method,
-        constrained=prox is not None and prox.is_projection and not prox.bounds,
+        constrained=constrained,
     )

@@ -148,7 +148,8 @@ def multistart(
     with precision.scope():
         best = _best(runs) if is_traced(runs) else _best_on_host(runs, precision)
         result, every_run = (
-            as_result(s, one.join, job.settings.method.name, prox) for s in (best, runs)
+            as_result(s, one.join, job.settings.method.name, job.settings.is_constrained)
+            for s in (best, runs)
         )
     search = MultistartResult(**vars(result), starts=one.join(points), runs=every_run, job=job)
     _settings.warn_if_failed(search, max_steps)

@@ -45,6 +45,11 @@ class Settings:
     history: int = static()
     """The number of entries to keep, or 0."""
 
+    @property
+    def is_constrained(self) -> bool:
+        """By a projection. That of a box has become `limits`."""
+        return self.prox is not None and self.prox.is_projection
+
 
 class Job(Protocol):
     """A pytree that holds every array of one problem, so it can be mapped and differentiated."""

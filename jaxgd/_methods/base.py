@@ -83,6 +83,10 @@ class Method:
         """How many numbers the method holds, beyond a few copies of the `n` variables."""
         return 0
 
+    def suited_to(self, task: Task) -> Method:
+        """The method that takes the steps, where that depends on the objective's form."""
+        return self
+
     def init(self, task: Task) -> Any:
         raise NotImplementedError
 

@@ -6,6 +6,7 @@ from typing import Any
 from .._limits import require_memory
 from .._optimizer import Optimizer, is_transformation
 from .._params import Parameters
+from .._pytree import record, static
 from .._snapshot import reuse
 from .._task import Job, Task
 from .._trace import shape_of
@@ -15,15 +16,29 @@ from .bfgs import BFGS
 from .gd import GD, SteepestDescent
 from .kinks import FollowingKinks
 from .lbfgs import LBFGS
+from .lm import LevenbergMarquardt
 from .newton import Newton
 from .orthants import Orthantwise
 from .proximal import Proximal
+from .revival import Reviving, has_components
 from .update_rule import UpdateRule
 
 # Beyond this, BFGS's n² work per step and n-step audit cost more than its better model saves.
 BFGS_LIMIT = 100
 
 _BY_NAME: dict[str, Callable[[], Any]] = {"gd": GD, "bfgs": BFGS, "lbfgs": LBFGS, "newton": Newton}
+
+
+@record
+class LeastSquares(LevenbergMarquardt):
+    """Levenberg-Marquardt, with the additions that the model's form calls for."""
+
+    residuals: int = static(default=1)
+
+    def suited_to(self, task: Task) -> Method:
+        smooth = Reviving(self.takes_last_step, self.residuals) if has_components(task) else self
+        follows_kinks = task.objective.traits.has_kinks and task.settings.tol is None
+        return FollowingKinks(smooth=smooth) if follows_kinks else smooth
 
 
 def choose_method(
@@ -52,7 +67,7 @@ def _default(start: Parameters, prox: Prox | None, residuals: int, work: float) 
     if prox is not None and not _has_orthants(start, prox):
         return Proximal()
     if residuals and prox is None:
-        return FollowingKinks(residuals=residuals)
+        return LeastSquares(residuals=residuals)
     if n <= BFGS_LIMIT:
         return BFGS()
     # A long history saves evaluations. It costs more than a cheap one, above all outside the cache.
@@ -63,9 +78,7 @@ def _default(start: Parameters, prox: Prox | None, residuals: int, work: float) 
 
 def _named(method: Any, residuals: int) -> Any:
     if isinstance(method, str):
-        known = _BY_NAME | (
-            {"lm": lambda: FollowingKinks(residuals=residuals)} if residuals else {}
-        )
+        known = _BY_NAME | ({"lm": lambda: LeastSquares(residuals=residuals)} if residuals else {})
         name = method.lower().replace("-", "")
         if name not in known:
             raise ValueError(

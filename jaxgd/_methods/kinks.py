@@ -12,14 +12,13 @@ from jax import Array, lax
 
 from .._linalg import dot, reciprocal
 from .._objective import Point
-from .._pytree import record, select
+from .._pytree import record, select, static
 from .._regression import Guess
 from .._stopping import Scales
 from .._task import Task
-from . import bfgs
+from . import bfgs, lm
 from .base import Outcome, Proposal, Step
 from .lm_stopping import independent, rounding_length
-from .revival import Reviving, search_of
 
 
 class State(NamedTuple):
@@ -29,40 +28,32 @@ class State(NamedTuple):
 
 
 @record
-class FollowingKinks(Reviving):
+class FollowingKinks(lm.LevenbergMarquardt):
+    smooth: lm.LevenbergMarquardt = static(kw_only=True)
+
     def init(self, task: Task) -> Any:
-        smooth = super().init(task)
-        if not task.objective.traits.has_kinks or task.settings.tol is not None:
-            return smooth
-        x = task.start
+        x, smooth = task.start, self.smooth.init(task)
         return State(smooth, bfgs.State.at(task, x, Guess(x, x[0])), jnp.bool_(False))
 
     def accepts(self, task: Task, state: Any, step: Step, scales: Scales) -> Array:
-        if not isinstance(state, State):
-            return super().accepts(task, state, step, scales)
         return lax.cond(
             state.is_kinked,
             lambda: bfgs.BFGS().accepts(task, state.kinked, step, scales),
-            lambda: Reviving.accepts(self, task, state.smooth, step, scales),
+            lambda: self.smooth.accepts(task, state.smooth, step, scales),
         )
 
     def terms(self, task: Task, step: Step, scales: Scales) -> Array:
-        if not task.objective.traits.has_kinks:
-            return scales.terms
         return step.trial.linearised.length * rounding_length(task, step.trial) / task.eps
 
     def propose(self, task: Task, state: Any, outcome: Outcome) -> tuple[Any, Proposal]:
-        if not isinstance(state, State):
-            return super().propose(task, state, outcome)
-        step, now, scales = outcome.step, outcome.now, outcome.scales
-        scale = search_of(state.smooth).scale
+        step, now, scales, scale = outcome.step, outcome.now, outcome.scales, state.smooth.scale
         is_short = dot(jnp.abs(step.delta), scale) < now.linearised.length / 10
         is_short &= (step.curvature < now.value / 1000) & ~self.is_idle(task, step, scales)
         is_due = ~state.is_kinked & ~outcome.accepted & is_short & step.crosses_a_kink
         begins = lax.cond(is_due, lambda: _is_sound(task, now, scale), lambda: False)
 
         def smooth() -> tuple[State, Proposal]:
-            inner, proposal = Reviving.propose(self, task, state.smooth, outcome)
+            inner, proposal = self.smooth.propose(task, state.smooth, outcome)
             return state._replace(smooth=inner), proposal
 
         def kinked() -> tuple[State, Proposal]:

@@ -42,9 +42,13 @@ class State(NamedTuple):
     scalings: Array
     revivals: Array
 
+    @property
+    def scale(self) -> Array:
+        return self.search.scale
 
-def search_of(state: State | lm.State) -> lm.State:
-    return state.search if isinstance(state, State) else state
+
+def has_components(task: Task) -> bool:
+    return len(task.start) <= SMALL and task.objective.traits.find_linear().amplitudes.sum() > 1
 
 
 @record
@@ -53,21 +57,15 @@ class Reviving(lm.LevenbergMarquardt):
 
     def init(self, task: Task) -> Any:
         search, x = super().init(task), task.start
-        if len(x) > SMALL or task.objective.traits.find_linear().amplitudes.sum() < 2:
-            return search
         endless = jnp.full((), jnp.inf, x.dtype)
         origin = Point(x, endless, x, self.empty_model(x))
         return State(search, origin, (search, x), endless, jnp.int32(0), jnp.int32(0))
 
     def accepts(self, task: Task, state: Any, step: Step, scales: Scales) -> Array:
-        if not isinstance(state, State):
-            return super().accepts(task, state, step, scales)
         _, moved = self._own_step(task, state, step.trial, scales)
         return moved & (step.trial.value < state.target)
 
     def propose(self, task: Task, state: Any, outcome: Outcome) -> tuple[Any, Proposal]:
-        if not isinstance(state, State):
-            return super().propose(task, state, outcome)
         target = jnp.where(outcome.accepted, jnp.inf, state.target)
         is_trying = target < jnp.inf
         step, moved = self._own_step(task, state, outcome.step.trial, outcome.scales)
