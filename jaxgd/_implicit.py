@@ -1,8 +1,9 @@
 """Derivatives of a solution by the implicit function theorem. They know nothing of the method.
 
-A minimum satisfies x = P(x − t∇f(x, θ), θ), where P applies the prox and the bounds. With
+A minimum satisfies x = P(x − t∇f(x, θ), θ), where P applies any projection and the bounds. With
 D = ∂P and the Hessian H, a change in θ moves it by (I − D + tDH) dx = b, where b is the change in
-the right-hand side at fixed x.
+the right-hand side at fixed x. A penalty is part of f, and its zeros are held like bounds. As part
+of P its curvature would be lost in the rounding of I − D, for a variable in large units.
 """
 
 import dataclasses
@@ -21,6 +22,7 @@ from ._balance import Linear, estimated_row_norms, inverse_curvature, stiffness
 from ._jaxpr import is_inexact
 from ._linalg import dot, length, norm, reciprocal
 from ._loop import Solution
+from ._objective import Objective
 from ._pytree import PyTree
 from ._task import Task
 
@@ -42,21 +44,21 @@ def tangent(
 
     task = task_with(inputs)
     layout = task.settings.layout
-    x = layout.flatten(solution.x)
+    x, grad = layout.flatten(solution.x), layout.flatten(solution.grad)
+    on_bound, zeroed = task.held(x, grad), _zeroed(task, x, grad)
+    task, held = _with_smooth_penalty(task), on_bound | zeroed
     hessian_times = task.objective.hessian_times(x)
     if task.objective.traits.reverse_only and len(x) <= DENSE_LIMIT:
         # JAX cannot transpose a product that goes through `odeint`.
         hessian_times = functools.partial(dot, task.objective.hessian(x))
-    held = task.held(x, layout.flatten(solution.grad))
     # Any t gives the same derivative. This one loses the fewest digits.
     rate = lax.stop_gradient(inverse_curvature(hessian_times, x, held))
 
     def project(task: Task, point: Array) -> Array:
-        point = task.prox(point, rate)
+        point = jnp.where(zeroed, 0, task.prox(point, rate))
         if task.box:
-            point = jnp.where(
-                held, jnp.where(x <= task.box.lower, task.box.lower, task.box.upper), point
-            )
+            walls = jnp.where(x <= task.box.lower, task.box.lower, task.box.upper)
+            point = jnp.where(on_bound, walls, point)
         return point
 
     def forward(task: Task) -> Array:
@@ -85,7 +87,7 @@ def tangent(
     masked = {i: jnp.where(ok, t, 0) for i, t in tangents.items()}
 
     def fixed_point(inputs: dict[int, Array]) -> Array:
-        task = task_with(inputs)
+        task = _with_smooth_penalty(task_with(inputs))
         return project(task, forward(task))
 
     b = jax.jvp(fixed_point, (inputs,), (masked,))[1]
@@ -114,6 +116,24 @@ def tangent(
     return result._replace(history=path[0], oscillation=path[1])
 
 
+def _zeroed(task: Task, x: Array, grad: Array) -> Array:
+    """The entries that a penalty holds at 0."""
+    if not task.settings.is_penalised:
+        return jnp.zeros(len(x), bool)
+    change = jax.jvp(lambda point: task.prox(point, 1.0), (x - grad,), (jnp.ones_like(x),))[1]
+    return (x == 0) & (change == 0)
+
+
+def _with_smooth_penalty(task: Task) -> Task:
+    if not task.settings.is_penalised:
+        return task
+    objective = Objective(
+        lambda x: task.objective.value(x) + task.penalty(x), task.objective.traits
+    )
+    settings = dataclasses.replace(task.settings, prox=None)
+    return dataclasses.replace(task, objective=objective, settings=settings)
+
+
 def _is_smooth(
     task: Task, value: Array, x: Array, held: Array, hessian_times: Linear, newton: Linear
 ) -> Array:
@@ -123,7 +143,7 @@ def _is_smooth(
         return lax.stop_gradient(jnp.where(held, 0, vector))
 
     grad = free(task.objective.evaluate(x).grad)
-    end = x + free(newton(free(task.with_penalty(x, grad))))
+    end = x + free(newton(grad))
     end = task.box.clip(end) if task.box else end
     step, size = end - x, jnp.abs(x) + jnp.abs(task.start)
     foretold, terms = free(hessian_times(step)), free(hessian_times(x))

@@ -50,6 +50,10 @@ class Settings:
         """By a projection. That of a box has become `limits`."""
         return self.prox is not None and self.prox.is_projection
 
+    @property
+    def is_penalised(self) -> bool:
+        return self.prox is not None and not self.prox.is_projection
+
 
 class Job(Protocol):
     """A pytree that holds every array of one problem, so it can be mapped and differentiated."""

@@ -262,3 +262,28 @@ def test_gradient_of_a_fit_that_solves_an_ode():
 
     with jax.enable_x64():
         assert_allclose(jax.grad(fitted_rate)(0.7), 1.4, rtol=1e-5)
+
+
+@pytest.mark.parametrize("ratio", [1.0, 1e9])
+def test_the_curvature_of_a_penalty_counts_in_any_units(ratio):
+    def ridge(l2):
+        def distance(w):
+            return jnp.sum((w * np.array([ratio, 1, 1]) - np.array([1, 1, 0.01])) ** 2) / 2
+
+        return minimize(distance, np.zeros(3), prox=jaxgd.prox.elastic_net(0.1, l2)).x[1:]
+
+    # The second weight is 0.9 / (1 + l2), and the third is 0.
+    assert_allclose(jax.jacrev(ridge)(1.0), [-0.9 / 4, 0], rtol=1e-6)
+    assert_allclose(jax.hessian(ridge)(1.0), [1.8 / 8, 0], rtol=1e-6)
+
+
+@pytest.mark.parametrize("unit", [1.0, 0.6 + 0.8j])
+def test_group_lasso_by_its_weight(unit):
+    target = unit * np.array([3, 4, 0, 0.1, 0.2])
+
+    def solution(weight):
+        prox = jaxgd.prox.group_lasso(weight, groups=[0, 0, 0, 1, 1])
+        x = minimize(lambda x: jnp.vdot(x - target, x - target).real / 2, 0 * target, prox=prox).x
+        return (x / unit).real
+
+    assert_allclose(jax.jacrev(solution)(1.0), [-0.6, -0.8, 0, 0, 0], atol=1e-7)
