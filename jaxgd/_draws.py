@@ -11,26 +11,20 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Jaxpr, JaxprEqn, jaxpr_as_fun
+from jax.extend.core import Jaxpr, JaxprEqn
 
 from ._jaxpr import bind, equations, interpret
 from ._precision import is_widened
-from ._pytree import PyTree
 
 
-def has_draws(jaxpr: Jaxpr) -> bool:
+def _has_draws(jaxpr: Jaxpr) -> bool:
     return any(eqn.primitive.name in ("random_bits", "random_gamma") for eqn in equations(jaxpr))
 
 
 def with_callers_draws(jaxpr: Jaxpr) -> Jaxpr:
-    if not is_widened() or not has_draws(jaxpr):
+    if not is_widened() or not _has_draws(jaxpr):
         return jaxpr
     return jaxpr.replace(eqns=list(map(_rewritten, jaxpr.eqns)))
-
-
-def call_with_callers_draws(fun: Callable[[], PyTree]) -> PyTree:
-    jaxpr, shapes = jax.make_jaxpr(fun, return_shape=True)()
-    return jax.tree.structure(shapes).unflatten(jaxpr_as_fun(with_callers_draws(jaxpr))())
 
 
 def _rewritten(eqn: JaxprEqn) -> JaxprEqn:

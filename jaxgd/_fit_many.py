@@ -24,7 +24,7 @@ from ._fit_result import FitResult
 from ._loop import Solution
 from ._params import broadcasts_to
 from ._precision import Precision
-from ._predictors import each
+from ._predictors import each, is_each
 from ._pytree import PyTree, is_array, is_traced, split
 from ._settings import Options
 from ._snapshot import reuse
@@ -118,9 +118,9 @@ def _refuse_misaligned(y: Any, named: dict[str, PyTree]) -> None:
     """What `each` marks runs down the rows of `y`, and a shared `x` or `sigma` across them."""
 
     def parts(name: str, marked: bool) -> tuple[Any, ...]:
-        nodes = jax.tree.leaves(named[name], lambda node: _is_each(node) or is_data(node))
+        nodes = jax.tree.leaves(named[name], lambda node: is_each(node) or is_data(node))
         is_full = name == "sigma" and np.ndim(named[name]) == 2
-        return tuple(node for node in nodes if (is_full or _is_each(node)) == marked)
+        return tuple(node for node in nodes if (is_full or is_each(node)) == marked)
 
     def columns(tree: PyTree) -> tuple[Any, ...]:
         leaves = jax.tree.leaves(tree, is_data)
@@ -138,13 +138,9 @@ def _discrete_types(x: PyTree) -> Discrete:
         return np.empty(0, discrete_type(leaf)) if is_data(leaf) else leaf
 
     def visit(node: Any) -> Any:
-        return jax.tree.map(outline, node.value, is_leaf=is_data) if _is_each(node) else node
+        return jax.tree.map(outline, node.value, is_leaf=is_data) if is_each(node) else node
 
-    return discrete_types(jax.tree.map(visit, x, is_leaf=lambda a: _is_each(a) or is_data(a)))
-
-
-def _is_each(node: Any) -> bool:
-    return isinstance(node, each)
+    return discrete_types(jax.tree.map(visit, x, is_leaf=lambda a: is_each(a) or is_data(a)))
 
 
 def _is_float(name: str, array: Any) -> bool:
@@ -209,4 +205,4 @@ def _extract(
         )
         return jax.tree.map(move, value, is_leaf=is_data)
 
-    return jax.tree.map(visit, tree, is_leaf=_is_each)
+    return jax.tree.map(visit, tree, is_leaf=is_each)

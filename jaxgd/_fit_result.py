@@ -2,7 +2,6 @@
 
 import html
 import math
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -10,20 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 lazy import scipy.special
 
-from . import _covariance, _device, _precision
+from . import _covariance
 from ._covariance import Errors
-from ._data import Discrete, discrete_types, is_data, is_number
-from ._gaps import predicted_gaps
-from ._indices import call_with_indices, with_most_floats
-from ._losses import Loss
-from ._objective import Squares, Traits
-from ._params import Layout, flat_batch, is_flag, is_integer, is_parameter, names
-from ._predictors import Model, each, paths, read_predictors
+from ._params import flat_batch, is_integer, is_parameter, names
+from ._prediction import predict
+from ._predictors import Model
 from ._pytree import PyTree, is_traced, record, split, static
 from ._result import Array, History
 from ._status import describe
-from ._table import with_column_order
-from ._trace import trace
 
 
 @record
@@ -78,11 +71,11 @@ class FitResult:
         return _covariance.matrix(self._flat(self.stderr), self.cov_root)
 
     def predict(self, x: PyTree) -> Array:
-        """The fitted model at `x`, which the fits of a batch share unless it is in `each`.
+        """The fitted model at `x`, which the fits of a batch share, apart from what is in `each`.
 
-        It is NaN in a row where `x` has a gap.
+        It is NaN in a row where `x` has a gap, and in any row that depends on that one.
         """
-        return self._evaluate(x, spread=False)[0]
+        return predict(self.model, self.params, None, x, np.ndim(self.status))[0]
 
     def band(self, x: PyTree, level: float = 0.95) -> tuple[Array, Array]:
         """`(lower, upper)`: the pointwise confidence band of the fitted curve, not of new data.
@@ -94,7 +87,8 @@ class FitResult:
         """
         if not 0 < level < 1:
             raise ValueError(f"level must lie between 0 and 1, not {level!r}")
-        curve, deviation = self._evaluate(x, spread=True)
+        errors = Errors(self._flat(self.stderr), self.cov_root)
+        curve, deviation = predict(self.model, self.params, errors, x, np.ndim(self.status))
         if np.iscomplexobj(curve):
             raise TypeError("a complex curve has no lower and upper band")
         xp, tail = np if isinstance(self.cov_root, np.ndarray) else jnp, (1 + level) / 2
@@ -104,64 +98,6 @@ class FitResult:
         quantile = xp.where(self.success, quantile, np.nan).astype(curve.dtype)
         half = quantile.reshape(quantile.shape + (1,) * (curve.ndim - quantile.ndim)) * deviation
         return curve - half, curve + half
-
-    def _evaluate(self, x: PyTree, spread: bool) -> tuple[Array, Array]:
-        leaves = split(self.params, is_parameter)[0]
-        flags, with_flags = split(self.params, is_flag)
-        x, x_axis = (x.value, 0) if isinstance(x, each) else (x, None)
-        x = jax.tree.map_with_path(
-            lambda path, a: float(a) if is_number(a) and path in self.model.reads else a,
-            x,
-            is_leaf=is_data,
-        )
-        precision = _precision.choose(leaves, x)
-        with precision.scope(), _device.exact_products():
-            arrays, join_x = read_predictors(x, precision)
-            found = paths(join_x(arrays))
-            types = tuple(map(dict(self.model.discrete).get, found))
-            # A gap makes floats of flags, though the fit may have seen only booleans.
-            floated = tuple(
-                bool if to is bool and a.dtype != bool else None
-                for a, to in zip(arrays, discrete_types(x))
-            )
-            rows = dict(zip(self.model.reads, self.model.rows))
-
-            def model(params: PyTree, arrays: list[jax.Array]) -> jax.Array:
-                x = with_column_order(join_x(arrays), self.model.columns)
-                return jnp.asarray(self.model.fun(params, x))
-
-            def one(leaves: list[Any], errors: Errors, arrays: list[Any], flags: list[Any]) -> Any:
-                layout, join = Layout.of(leaves), split(with_flags(flags), is_parameter)[1]
-
-                def curve(vector: jax.Array) -> jax.Array:
-                    params = join(layout.unflatten(vector))
-
-                    def call(restored: Discrete) -> jax.Array:
-                        kinds = tuple(to or other for to, other in zip(types, restored))
-                        return call_with_indices(lambda x: model(params, x), arrays, kinds)
-
-                    y, _ = with_most_floats(call, floated)
-                    # A comparison or an index in the model would hide a gap.
-                    gaps = False
-                    for path, leaf in zip(found, arrays):
-                        gaps |= path in rows and predicted_gaps(leaf, rows[path], y.shape)
-                    unknown = complex(np.nan, np.nan) if jnp.iscomplexobj(y) else np.nan
-                    return jnp.where(gaps, unknown, y)
-
-                vector = layout.flatten(leaves)
-                if not spread:
-                    return curve(vector), None
-                return curve(vector), _covariance.propagate(errors, _gradients(curve, vector))
-
-            mapped: Any = one
-            for level in reversed(range(np.ndim(self.status))):
-                axes = [
-                    0 if a.ndim - n > level else None for a, n in zip(flags, self.model.flag_dims)
-                ]
-                mapped = jax.vmap(mapped, (0, 0, x_axis, axes))
-            errors = Errors(self._flat(self.stderr), self.cov_root)
-            inputs = jax.tree.map(jnp.asarray, (leaves, errors, arrays))
-            return precision.deliver(mapped(*inputs, flags))
 
     def _flat(self, tree: PyTree) -> Array:
         xp = np if isinstance(self.cov_root, np.ndarray) else jnp
@@ -209,14 +145,6 @@ class FitResult:
         return (
             f'<div class="tex2jax_ignore mathjax_ignore"><p>{text}</p><table>{body}</table></div>'
         )
-
-
-def _gradients(curve: Callable[[jax.Array], jax.Array], vector: jax.Array) -> jax.Array:
-    """As `jacfwd`, but for any model that can be fitted, such as an ODE or a power of 0."""
-    traced = trace(curve, vector)
-    flat = Squares(lambda v: traced(v).ravel(), Loss(), Traits.of(traced, Layout.of([vector])))
-    columns = flat.at_solution().jacobian(vector, compiled=False)[1]
-    return jnp.asarray(columns).T.reshape(*traced.outputs.shape, len(vector))
 
 
 def _format(value: float, error: float, at_bound: bool) -> tuple[str, str]:

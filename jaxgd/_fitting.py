@@ -10,9 +10,10 @@ from jax import Array, lax
 from . import _covariance
 from ._bounds import Box
 from ._constraint import Constraint
-from ._gaps import clean_predictor
-from ._linalg import every, length
+from ._gaps import Rows, depends_on_filler, filled
+from ._linalg import SMALL, every
 from ._losses import Loss, Poisson, Robust
+from ._methods.lm import LevenbergMarquardt
 from ._objective import Point, Squares, Traits
 from ._observations import Observations
 from ._pytree import record, static
@@ -37,7 +38,7 @@ class Fitting:
     x: list[Any]
     """With its gaps filled, so that the model never sees NaN."""
     unfilled: dict[int, Any]
-    """The leaves of x that may have gaps, as they were."""
+    """The leaves of x that may have gaps on which other rows depend, as they were."""
     data: Observations
     loss_scale: Any
     loss: str = static()
@@ -63,10 +64,7 @@ class Fitting:
             loss = Poisson(jnp.where(self.data.missing(), 0, self.data.y).ravel().astype(dtype))
         elif self.loss != "linear":
             loss = Robust(self.loss, self.loss_scale)
-        task = Task.of(
-            Squares(self.residuals, loss, Traits.of(self.model, self.settings.layout)),
-            self.settings,
-        )
+        task = Task.of(Squares(self.residuals, loss, self._traits()), self.settings)
         faulty = ~every(~functools.reduce(jnp.logical_or, self.data.faults().values()).ravel())
         if self.unfilled:
             faulty |= lax.cond(
@@ -77,19 +75,28 @@ class Fitting:
             task, status=jnp.where(faulty, Status.BAD_INPUT, status).astype(jnp.int32)
         )
 
+    def _traits(self) -> Traits:
+        """In reverse mode, a model's NaN in a row that is left out would spoil the gradient."""
+        layout, method = self.settings.layout, self.settings.method
+        traits = Traits.of(self.model, layout)
+        can_go_forward = layout.size <= SMALL and not (traits.picks or traits.reverse_only)
+        if can_go_forward and not isinstance(method, LevenbergMarquardt):
+            return traits._replace(forward_only=True)
+        return traits
+
     def _reads_gaps(self, task: Task) -> Array:
         """Whether the rows that are there change with what fills the gaps in x."""
-        refilled = {
-            i: clean_predictor(a, self.data.y.shape, 0.3)[0] for i, a in self.unfilled.items()
-        }
         # A factor that starts at 0 would hide it.
         start = task.feasible(jnp.where(task.start == 0, task.eps**0.1, task.start))
-        one, other = (
-            jnp.where(self.data.missing(), 0, self.model(self.settings.layout.unflatten(start), x))
-            for x in (self.x, [refilled.get(i, a) for i, a in enumerate(self.x)])
-        )
-        differs = length((one - other).ravel()) > 100 * task.eps * length(one.ravel())
-        return differs | jnp.any(jnp.isfinite(one) != jnp.isfinite(other))
+
+        def curve(level: Any) -> Array:
+            x = list(self.x)
+            for i, leaf in self.unfilled.items():
+                x[i] = filled(leaf, cast(Rows, Rows.of(leaf.shape, self.data.y.shape)), level)
+            prediction = self.model(self.settings.layout.unflatten(start), x)
+            return jnp.where(self.data.missing(), 0, prediction)
+
+        return ~every(~depends_on_filler(curve, self.data.y, task.eps).ravel())
 
     def report(self, task: Task, end: Point, status: Array) -> Report:
         layout, x, dof = self.settings.layout, end.x, self.dof(task.box)

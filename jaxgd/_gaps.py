@@ -1,12 +1,22 @@
-"""Which entries of y a gap in x belongs to."""
+"""Which entries of y a gap in x belongs to, and what the model sees in its place."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+from jax import Array, lax
+from jax.extend.core import Jaxpr
 
+from . import _jaxpr
+from ._kernel import take
+from ._linalg import length
 from ._params import broadcasts_to
 from ._pytree import is_traced
+
+# Across the whole range, so that a threshold, a median or a category tells two of them apart.
+_LEVELS = 0, 0.21, 0.42, 0.63, 0.84, 2
+_ENTRYWISE = _jaxpr.ARITHMETIC.union(_jaxpr.FUNCTIONS, _jaxpr.CUSTOM_RULES, ["jit"])
 
 
 class Rows(NamedTuple):
@@ -46,8 +56,8 @@ def predicted_gaps(leaf: Any, rows: Rows | None, shape: tuple[int, ...]) -> Any:
     return broadcasts_to(gaps.shape, shape) and gaps
 
 
-def clean_predictor(x: Any, shape: tuple[int, ...], level: float = 1) -> tuple[Any, Any, Any]:
-    """Fill the gaps of one leaf of x with its largest value up to this `level` of its range.
+def clean_predictor(x: Any, shape: tuple[int, ...]) -> tuple[Any, Any, Any]:
+    """Fill the gaps of one leaf of x.
 
     Also returns the entries of y, which has this `shape`, where the leaf is missing or infinite.
     """
@@ -69,17 +79,43 @@ def clean_predictor(x: Any, shape: tuple[int, ...], level: float = 1) -> tuple[A
                 f"the last axes of y's {shape}. Give it as many axes as y."
             )
         return x, none, ~xp.isfinite(leaf).all()
+    return filled(leaf, rows), rows.in_y(xp.isnan(leaf)), rows.in_y(xp.isinf(leaf))
+
+
+def filled(leaf: Any, rows: Rows, level: Any = None) -> Any:
+    """With its largest value in each gap, or the largest up to this `level` of its range."""
+    xp = jnp if is_traced((leaf, level)) else np
     finite = xp.isfinite(leaf)
 
     def largest(values: Any, allowed: Any) -> Any:
         return xp.max(xp.where(allowed, values, -np.inf), axis=rows.axes, keepdims=True)
 
     filler = largest(leaf.real, finite)
-    if level < 1:
+    if level is not None:
         least = -largest(-leaf.real, finite)
         filler = largest(leaf.real, finite & (leaf.real <= least + level * (filler - least)))
-    filled = xp.where(finite, leaf, xp.where(xp.isfinite(filler), filler, 1))
-    return filled, rows.in_y(xp.isnan(leaf)), rows.in_y(xp.isinf(leaf))
+    return xp.where(finite, leaf, xp.where(xp.isfinite(filler), filler, 1))
+
+
+def may_mix_rows(model: Jaxpr, size: int) -> bool:
+    """Whether an array of this size might be used in any way but entry by entry."""
+    return any(
+        eqn.primitive.name not in _ENTRYWISE and any(_jaxpr.size(a) >= size for a in eqn.invars)
+        for eqn in _jaxpr.equations(model)
+    )
+
+
+def depends_on_filler(curve: Callable[[Array], Array], like: Array, eps: float) -> Array:
+    """The entries of `curve(level)` that change with the level at which the gaps are `filled`."""
+    levels = jnp.array(_LEVELS, like.real.dtype)
+
+    def compare(i: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        (last, differs), new = carry, curve(take(levels, i)).astype(like.dtype)
+        size = length(jnp.where(jnp.isfinite(new), new, 0).ravel()) / max(new.size, 1)
+        is_same = jnp.isclose(new, last, 100 * eps, 100 * eps * size, equal_nan=True)
+        return new, differs | ((i > 0) & ~is_same)
+
+    return lax.fori_loop(0, len(levels), compare, (like, jnp.zeros(like.shape, bool)))[1]
 
 
 def _fits_both_ends(leaf: tuple[int, ...], y: tuple[int, ...]) -> bool:

@@ -1,16 +1,14 @@
 """A model's `x`. Integers become floats, which cannot wrap, unless the model indexes with them."""
 
 import contextlib
-import functools
 import itertools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
 
-from ._data import Discrete, as_arrays, is_number
-from ._draws import call_with_callers_draws
-from ._gaps import Rows
+from ._data import Discrete, as_arrays, is_data, is_number
+from ._gaps import Rows, may_mix_rows
 from ._params import is_flag
 from ._precision import Precision
 from ._pytree import PyTree, is_array, record, split
@@ -22,7 +20,7 @@ class Model(NamedTuple):
     """A model, with the paths of the leaves of `x` that it reads."""
 
     function: Callable[..., Any]
-    has_draws: bool
+    may_mix_rows: bool
     reads: tuple[Any, ...]
     rows: tuple[Rows | None, ...]
     """How each of them lines up with y."""
@@ -40,16 +38,12 @@ class Model(NamedTuple):
         found = paths(x)
         reads = program.read[-len(found) :]
         read = tuple(itertools.compress(found, reads))
-        arrays = itertools.compress(filter(is_array, jax.tree.leaves(x)), reads)
+        arrays = list(itertools.compress(filter(is_array, jax.tree.leaves(x)), reads))
+        mixes = any(may_mix_rows(program.jaxpr, a.size) for a in arrays)
         rows = tuple(Rows.of(a.shape, y.shape) for a in arrays)
         discrete = tuple((path, to) for path, to in zip(found, types) if to)
         flag_dims = tuple(a.ndim for a in jax.tree.leaves(start) if is_flag(a))
-        return cls(fun, program.has_draws, read, rows, discrete, column_names(x), flag_dims)
-
-    def fun(self, params: PyTree, x: PyTree) -> Any:
-        """The model as the fit saw it."""
-        call = functools.partial(self.function, params, x)
-        return call_with_callers_draws(call) if self.has_draws else call()
+        return cls(fun, mixes, read, rows, discrete, column_names(x), flag_dims)
 
 
 def paths(x: PyTree) -> list[Any]:
@@ -68,6 +62,17 @@ class each:
     """
 
     value: PyTree
+
+
+def is_each(node: Any) -> bool:
+    return isinstance(node, each)
+
+
+def without_each(x: PyTree) -> tuple[PyTree, list[Any]]:
+    """x without its marks, and the paths at which they were."""
+    nodes, structure = jax.tree.flatten_with_path(x, lambda node: is_each(node) or is_data(node))
+    plain = structure.unflatten(node.value if is_each(node) else node for _, node in nodes)
+    return plain, [path for path, node in nodes if is_each(node)]
 
 
 def read_predictors(x: PyTree, precision: Precision) -> tuple[list[Any], Callable[..., PyTree]]:

@@ -159,7 +159,8 @@ def explain_start(job: Job, result: Any, name: str, shape: tuple[int, ...] | Non
     values, columns = squares.jacobian(task.start)
     rows = np.where(task.box.fixed[:, None], 0, columns) if task.box else np.asarray(columns)
     bad_values, bad_slopes = ~np.isfinite(np.asarray(values)), ~np.isfinite(rows).all(axis=0)
-    if bad_values.any() and shape is None:
+    too_large = np.abs(np.asarray(values)) > (np.finfo(values.dtype).max / len(values)) ** 0.5
+    if (bad_values | too_large).any() and shape is None:
         return
     for bad, what, remedy in (
         (
@@ -172,6 +173,11 @@ def explain_start(job: Job, result: Any, name: str, shape: tuple[int, ...] | Non
             np.asarray(squares.loss.excludes(values)),
             f"{name} is negative, or 0 where y has counts,",
             "Poisson counts rule that out. Start a peak wider, or give it a background above 0.",
+        ),
+        (
+            too_large,
+            f"the square of a residual overflows {values.dtype}",
+            "Start nearer, scale the data, or pass dtype='float64'.",
         ),
         (
             bad_slopes,

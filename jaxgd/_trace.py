@@ -19,7 +19,7 @@ import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var, valid_jaxtype
 
 from . import _jaxpr
-from ._draws import has_draws, with_callers_draws
+from ._draws import with_callers_draws
 from ._precision import is_widened, mixes_widths
 from ._pytree import PyTree, record, static
 from ._snapshot import MOST_BYTES
@@ -50,10 +50,6 @@ class Program:
     @functools.cached_property
     def work(self) -> float:
         return _jaxpr.work(self.jaxpr)
-
-    @functools.cached_property
-    def has_draws(self) -> bool:
-        return has_draws(self.jaxpr)
 
     @functools.cached_property
     def read(self) -> list[bool]:

@@ -161,10 +161,12 @@ def fit(
         raise ValueError("plot.fit draws one fit of real y against one predictor x of its length")
     at, key = np.asarray(leaves[read[0]], float), paths(tree)[read[0]]
     labels = jax.tree_util.keystr(key, simple=True) or _name(x, "x"), _name(y, "y")
-    grid = np.linspace(np.nanmin(at), np.nanmax(at), 400)
-    if np.any(at > 0):  # for a logarithmic axis
-        grid = np.union1d(grid, np.geomspace(at[at > 0].min(), grid[-1], 400))
+    predicted, grid = np.ravel(f.predict(x)), _fine_grid(at)
     dense = join([grid.reshape([-1 if size > 1 else 1 for size in at.shape])] * len(leaves))
+    if not _passes_through(f, dense, grid, at.ravel(), predicted):
+        grid, dense = at.ravel(), x
+    order = np.argsort(grid)
+    curve, lower, upper = (np.ravel(a)[order] for a in (f.predict(dense), *f.band(dense, level)))
     bars = (
         None if sigma is None else _error_bars(np.asarray(as_array(sigma, "sigma")), len(measured))
     )
@@ -173,10 +175,9 @@ def fit(
     strip = _strip_below(ax)
     dots: dict[str, Any] = {"fmt": "o", "color": _COLOURS[0], "markersize": 3, "elinewidth": 0.7}
     ax.errorbar(at.ravel(), measured, bars, label="data", **dots)
-    ax.plot(grid, np.ravel(f.predict(dense)), color=_COLOURS[1], label="fit", zorder=3)
-    lower, upper = map(np.ravel, f.band(dense, level))
+    ax.plot(grid[order], curve, color=_COLOURS[1], label="fit", zorder=3)
     ax.fill_between(
-        grid,
+        grid[order],
         lower,
         upper,
         color=_COLOURS[1],
@@ -186,7 +187,7 @@ def fit(
     )
     ax.tick_params(labelbottom=False)
     strip.axhline(0, color=_COLOURS[1], linewidth=0.9)
-    strip.errorbar(at.ravel(), measured - np.ravel(f.predict(x)), bars, **dots)
+    strip.errorbar(at.ravel(), measured - predicted, bars, **dots)
     _finish(strip, labels[0], "residual")
     return _finish(ax, "", labels[1])
 
@@ -305,6 +306,23 @@ def learning_rates(s: Sweep, *, ax: Axes | None = None) -> Axes:
     if (best := float(s.best)) > 0:
         ax.axvline(best, color=_GREY, linestyle="--", linewidth=1, label=f"best: {best:.3g}")
     return _finish(ax, "learning rate", "final gradient / first gradient")
+
+
+def _fine_grid(at: np.ndarray) -> np.ndarray:
+    grid = np.union1d(np.linspace(np.nanmin(at), np.nanmax(at), 400), at[np.isfinite(at)])
+    if np.any(at > 0):  # for a logarithmic axis
+        return np.union1d(grid, np.geomspace(at[at > 0].min(), grid[-1], 400))
+    return grid
+
+
+def _passes_through(f: FitResult, x: Any, grid: Any, at: Any, predicted: Any) -> bool:
+    """A model that ties its rows together, as a convolution does, is another curve on a grid."""
+    try:
+        curve = np.interp(at, grid, np.ravel(f.predict(x)))
+    except TypeError, ValueError, IndexError:  # it takes only as many rows as the data have
+        return False
+    spread = np.ma.masked_invalid(predicted).ptp()
+    return not np.any(np.abs(curve - predicted) > spread / 1000)
 
 
 def _name(data: Any, default: str) -> str:

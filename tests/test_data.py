@@ -253,3 +253,35 @@ def test_positions_are_refused_where_a_text_column_would_shift_them(read, positi
 
     f = jaxgd.fit(lambda p, x: model(p, x[["a", "b"]]) * x.shape[0], named, 80 * FRAME.b, 1.0)
     assert_allclose(f.params, 2)
+
+
+def test_a_prediction_lacks_only_the_rows_that_a_gap_decides():
+    t = np.arange(6.0)
+    gappy = np.where(t == 3, np.nan, t)
+    f = jaxgd.fit(lambda p, t: p * (t - t.min()), gappy, 2 * t, 1.0)
+    assert_allclose(f.predict(gappy), 2 * gappy)
+    assert_allclose(jax.jit(f.predict)(gappy), 2 * gappy)
+    assert np.isnan(f.band(gappy)).tolist() == [list(t == 3)] * 2
+    f = jaxgd.fit(lambda p, t: p * jnp.cumsum(t > 0), t, 2 * t, 1.0)
+    assert_allclose(f.predict(gappy), np.where(t < 3, 2 * t, np.nan))
+
+
+def test_prediction_at_an_x_of_which_a_part_is_shared():
+    t, doses = np.arange(4.0), np.array([1.0, 2, 4])
+    x, y = {"t": t, "dose": jaxgd.each(doses)}, 3 * doses[:, None] * t
+    f = jaxgd.fit_many(lambda p, x: p * x["dose"] * x["t"], x, y, 1.0)
+    assert_allclose(f.predict(x), y)
+
+
+@pytest.mark.parametrize("options", [{"method": "bfgs"}, {"prox": jaxgd.prox.l1(1e-9)}])
+def test_a_row_that_is_left_out_may_be_outside_the_models_domain(options):
+    up, down = np.arange(1.0, 7), np.array([np.nan, 1.5, 2, 2.5, 3, 3.5])
+    y = 3 * np.sqrt(np.nan_to_num(up - down))
+    f = jaxgd.fit(lambda p, x: p[0] * (x[0] - x[1]) ** p[1], (up, down), y, [1, 1.1], **options)
+    assert_allclose(f.params, [3, 0.5], rtol=1e-6)
+
+
+def test_data_whose_squares_overflow_are_refused():
+    t = np.arange(6, dtype=np.float32)
+    with pytest.raises(ValueError, match="overflows float32"):
+        jaxgd.fit(lambda p, t: p * t, t, 2e20 * t, np.float32(1e20))

@@ -469,7 +469,11 @@ def test_a_bound_at_zero_is_no_trap_for_a_time_constant(lower):
 
 @pytest.mark.parametrize(
     "model",
-    [lambda p, t: p[0] + p[1] * (t - t.mean()), lambda p, t: p[0] + p[1] * jnp.cumsum(t**2)],
+    [
+        lambda p, t: p[0] + p[1] * (t - t.mean()),
+        lambda p, t: p[0] + p[1] * jnp.cumsum(t**2),
+        lambda p, t: p[0] + p[1] * jnp.cumsum(t > X[3]),
+    ],
 )
 def test_gap_that_other_rows_depend_on_is_refused(model):
     gappy = np.where(np.arange(len(X)) == 7, np.nan, X)

@@ -101,3 +101,15 @@ def test_convergence_of_a_run_that_only_rises(ax):
         r = jaxgd.minimize(jnp.square, 1.0, method=jaxgd.GD(1.5), history=True)
     plot.convergence(r, ax=ax).figure.canvas.draw()
     assert ax.get_ylim()[1] < 1e14
+
+
+@pytest.mark.parametrize(
+    "shape", [jnp.cumsum, lambda t: t - t.mean(), lambda t: t * np.arange(20), jnp.sqrt]
+)
+def test_fit_draws_the_curve_that_was_fitted(ax, shape):
+    t = np.random.default_rng(0).lognormal(size=20)
+    y = 2 * np.asarray(shape(t))
+    plot.fit(jaxgd.fit(lambda p, t: p * shape(t), t, y, 1.0), t, y, ax=ax)
+    (grid, curve), is_pointwise = ax.lines[-1].get_data(), shape is jnp.sqrt
+    assert_allclose(np.interp(t, grid, curve), y, rtol=1e-4)
+    assert (len(grid) > len(t)) == is_pointwise
