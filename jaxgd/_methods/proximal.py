@@ -45,7 +45,7 @@ class State(NamedTuple):
 @record
 class Proximal(Method):
     momentum: Any = 1.0
-    """A cap on the momentum, which otherwise rises towards 1."""
+    """A cap on the momentum, which otherwise is 1 with a projection, or rises towards it."""
     name = "accelerated proximal gradient"
 
     def init(self, task: Task) -> State:
@@ -63,17 +63,25 @@ class Proximal(Method):
         # After a long streak a stiff step is a zigzag, which momentum would keep up for ever.
         most = jnp.where(state.streak > 20, 0.5, 1.5) * dot(step.delta, step.delta / state.metric)
         is_stable = state.rate * step.curvature <= most
-        hidden = noise_over(step.delta, step.before.value, scales, task.eps)
+        size = stiffness.magnitude(task, step.before)
+        hidden = noise_over(step.delta, size, scales, task.eps)
+        if task.settings.is_constrained:
+            # A rise that no convex function has may be the rounding of a quadratic form's terms.
+            terms = dot(state.stiffness, step.before.x**2)
+            hidden += jnp.where(step.rise > step.end_slope, noise(terms, task.eps), 0)
         usual = jnp.where(jnp.abs(step.rise) <= hidden, is_stable, step.rise < 0)
-        is_lower = step.rise < -visible(step.before.value, scales, task.eps)
+        is_lower = step.rise < -visible(size, scales, task.eps)
         return jnp.where(
             state.checking, is_lower & (stiffness.rise_by_slopes(task, step) < 0), usual
         )
 
     def is_idle(self, task: Task, step: Step, scales: Scales) -> Array:
-        # Momentum builds the gradient's rounding up into steps of many roundings of x.
-        is_short = length(step.delta) <= 100 * task.eps * scales.reach
-        return line_search.is_rounding(task, step) | is_short & super().is_idle(task, step, scales)
+        is_short, size = _is_short(task, step.delta, scales), stiffness.magnitude(task, step.before)
+        hidden = noise(size, task.eps)
+        if task.settings.is_constrained:  # there the gradient stays large, and so does its rounding
+            grad, hidden = step.before.grad, noise_over(step.delta, size, scales, task.eps)
+            is_short |= length(step.trial.grad - grad) <= noise(length(grad), task.eps)
+        return line_search.is_rounding(task, step) | is_short & (-step.rise <= hidden)
 
     def propose(self, task: Task, state: State, outcome: Outcome) -> tuple[State, Proposal]:
         before, now, accepted = outcome.step.before, outcome.now, outcome.accepted
@@ -83,9 +91,11 @@ class Proximal(Method):
         streak = jnp.where(restarts, 0, state.streak + 1)
         state = _with_step_sizes(task, state, outcome)
 
-        momentum = jnp.minimum(streak / (streak + 3), self.momentum).astype(step.dtype)
+        # One rate for all leaves long valleys, which full momentum crosses in half the steps.
+        ramp = streak > 0 if task.settings.is_constrained else streak / (streak + 3)
+        momentum = jnp.minimum(ramp, self.momentum).astype(step.dtype)
         origin, rates = now.x + momentum * step, state.rates
-        x = task.feasible(origin - rates * (now.grad + momentum * change), rates)
+        x = _landing(task, origin - rates * (now.grad + momentum * change), rates)
         state = state._replace(
             streak=streak,
             overshoots=jnp.minimum(state.overshoots + (~accepted & (state.streak > 0)), 10),
@@ -93,10 +103,34 @@ class Proximal(Method):
             rejections=jnp.where(accepted, 0, state.rejections + 1),
             secant=state.secant.observe(task, outcome, state.metric),
         )
-        return _judge(task, state, outcome, x)
+        return _judge(task, state, outcome, x, momentum < 1)
 
 
-def _judge(task: Task, state: State, outcome: Outcome, x: Array) -> tuple[State, Proposal]:
+def _is_short(task: Task, step: Array, scales: Scales) -> Array:
+    """Momentum builds the gradient's rounding up into steps of many roundings of x."""
+    return length(step) <= 100 * task.eps * scales.reach
+
+
+def _landing(task: Task, target: Array, rates: Array | float) -> Array:
+    """The prox. A projection from afar is rounded off the set, so it is repeated from nearer."""
+
+    def nearer(ray: tuple[Array, Array]) -> tuple[Array, Array]:
+        x, out = ray
+        # In one leap, the correction would lift entries off their exact zeros.
+        source = x + out * jnp.minimum(0.25, length(x) / length(out) / task.eps)
+        return (x := task.feasible(source)), source - x
+
+    x = task.feasible(target, rates)
+    if task.settings.is_constrained:
+        x, _ = lax.while_loop(
+            lambda ray: length(ray[1]) > 4 * length(ray[0]), nearer, (x, target - x)
+        )
+    return x
+
+
+def _judge(
+    task: Task, state: State, outcome: Outcome, x: Array, is_damped: Array
+) -> tuple[State, Proposal]:
     """Propose `x` or, where the run seems to be over, a check."""
     now, idle, rates = outcome.now, outcome.scales.idle, state.rates
     stuck = (state.rejections > 2 * line_search.MAX_TRIALS) | ((idle >= 30) & every(x == now.x))
@@ -104,6 +138,11 @@ def _judge(task: Task, state: State, outcome: Outcome, x: Array) -> tuple[State,
     if task.settings.tol is None:
         near = state.secant.nearness(task, outcome, state.metric)
         checks = near.settled | (near.close & (stuck | (idle >= 10)))
+        if task.settings.is_constrained:
+            # Steep sides can hide a valley's slope, which shows once momentum has built up.
+            has_waited = stuck | (idle >= 10) | ~_is_short(task, x - now.x, outcome.scales)
+            is_circling = (idle >= 30) & line_search.is_rounding(task, outcome.step)
+            checks &= is_damped & has_waited | is_circling | every(x == now.x)
         checks &= ~stiffness.meets_a_wall(task, outcome.step)
         x = lax.cond(checks, lambda: _check(task, state, outcome), lambda: x)
         state, stuck = state._replace(checking=checks), stuck & ~checks
@@ -151,5 +190,5 @@ def _check(task: Task, state: State, outcome: Outcome) -> Array:
     slope = (now.x - task.feasible(now.x - rates * now.grad, rates)) / rates
     way = slope * jnp.where(state.stiffness > 0, 1 / state.stiffness, rates)
     rounding = noise(dot(jnp.abs(now.x), jnp.abs(slope)), eps)
-    aim = 4 * (visible(now.value, outcome.scales, eps) + rounding)
-    return task.feasible(now.x - way * (aim * reciprocal(dot(way, slope))))
+    aim = 4 * (visible(stiffness.magnitude(task, now), outcome.scales, eps) + rounding)
+    return _landing(task, now.x - way * (aim * reciprocal(dot(way, slope))), 0.0)

@@ -69,7 +69,10 @@ def _curvature(
 ) -> Array:
     step = point.x - x
     unit = step / length(step)
-    curvature = dot(unit, point.grad - grad) / dot(unit, step / metric)
+    change = dot(unit, point.grad - grad)
+    if task.settings.is_constrained:  # there the gradient stays large, and so does its rounding
+        change += task.eps * dot(jnp.abs(unit), jnp.abs(grad))
+    curvature = change / dot(unit, step / metric)
     return jnp.where(is_lost_in_rounding(task, x, step), otherwise, curvature)
 
 

@@ -9,7 +9,8 @@ import math
 import jax.numpy as jnp
 from jax import Array
 
-from .._linalg import length
+from .._linalg import dot, length
+from .._objective import Point
 from .._pytree import select
 from .._stopping import noise
 from .._task import Task
@@ -46,10 +47,16 @@ def rise_by_slopes(task: Task, step: Step) -> Array:
     return (step.slope + step.end_slope) / 2 + penalty
 
 
+def magnitude(task: Task, point: Point) -> Array:
+    """The size at which the value is rounded. A gradient against a set magnifies that of x."""
+    pressure = dot(jnp.abs(point.x), jnp.abs(point.grad)) if task.settings.is_constrained else 0
+    return jnp.abs(point.value) + pressure
+
+
 def _drift(task: Task, step: Step) -> Array:
     """By what share the curvature changes along a step."""
     error = jnp.abs(step.rise - rise_by_slopes(task, step))
-    drift = 12 * (error - 10 * noise(step.before.value, task.eps)) / step.curvature
+    drift = 12 * (error - 10 * noise(magnitude(task, step.before), task.eps)) / step.curvature
     # No convex function gives more than 6, so that is the rounding of terms which cancel.
     return jnp.where((drift > 0) & (drift < 7), drift, 0)
 
