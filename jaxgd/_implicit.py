@@ -13,6 +13,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.scipy.sparse.linalg import cg
 from jax.tree_util import PyTreeDef
@@ -72,8 +73,17 @@ def tangent(
     def system(v: Array) -> Array:
         return v - projection(v) + projection(curvature(v))
 
+    def transposed(v: Array) -> Array:
+        # JAX's own transpose would add the small term first, and lose it.
+        return v - projection(v) + rate * hessian_times(projection(v))
+
     if len(x) <= DENSE_LIMIT:
         solve, solve_transposed, regular = _dense(system, x, task.eps)
+        if task.eps > np.finfo(float).eps:
+            solve, solve_transposed = (
+                _refined(solve, system),
+                _refined(solve_transposed, transposed),
+            )
     else:
         solve, solve_transposed, regular = _matrix_free(projection, curvature, x, task.eps)
 
@@ -153,6 +163,16 @@ def _is_smooth(
     noise = digits * (dot(size, jnp.abs(foretold)) + length(step * terms))
     noise += (30 * digits) ** 2 * jnp.abs(value)
     return jnp.abs(surprise) <= jnp.abs(dot(step, foretold)) / 2 + noise
+
+
+def _refined(solve: Linear, system: Linear) -> Linear:
+    """In float32 a Hessian's own rounding costs digits that a product with it does not lose."""
+
+    def refined(b: Array) -> Array:
+        x = solve(b)
+        return x + solve(b - system(x))
+
+    return refined
 
 
 def _dense(system: Linear, x: Array, eps: float) -> tuple[Linear, Linear, Array]:

@@ -287,3 +287,13 @@ def test_group_lasso_by_its_weight(unit):
         return (x / unit).real
 
     assert_allclose(jax.jacrev(solution)(1.0), [-0.6, -0.8, 0, 0, 0], atol=1e-7)
+
+
+def test_float32_slope_by_its_data_over_calendar_years():
+    years = 1990 + np.arange(20, dtype=np.float32)
+
+    def slope(y):
+        return jaxgd.fit(lambda p, t: p[0] + p[1] * t, years, y, jnp.zeros(2, y.dtype)).params[1]
+
+    y, centred = np.random.default_rng(0).normal(size=20).astype(np.float32), years - years.mean()
+    assert_allclose(jax.grad(slope)(y), centred / (centred @ centred), rtol=3e-3)
