@@ -219,7 +219,7 @@ def trace_objective(
         if has_aux and not (isinstance(output, tuple | list) and len(output) == 2):
             raise TypeError(f"with has_aux=True, {name} must return a pair (value, aux)")
         output, aux = output if has_aux else (output, None)
-        return (as_scalar(output, name) if is_scalar else _as_residuals(output)), aux
+        return (as_scalar(output, name) if is_scalar else as_residuals(output)), aux
 
     with explained(name, fun), _device.exact_products():
         shapes = jax.tree.map(shape_of, (start.leaves, arrays))
@@ -245,7 +245,7 @@ def as_scalar(value: Any, name: str) -> Array:
     return jnp.reshape(value, ())
 
 
-def _as_residuals(tree: PyTree) -> Array:
+def as_residuals(tree: PyTree) -> Array:
     pieces = [as_real_vector(leaf) for leaf in jax.tree.leaves(tree)]
     if not sum(piece.size for piece in pieces):
         raise ValueError("residual returned no numbers")

@@ -12,11 +12,15 @@ lazy from matplotlib.axes import Axes
 from ._batch import batch
 from ._data import as_array, as_arrays
 from ._fit_result import FitResult
+from ._losses import Loss
+from ._methods.lm import LevenbergMarquardt
+from ._minimize import as_residuals
 from ._multistart import MultistartResult
 from ._params import Layout, flat_batch, is_parameter, names
 from ._predictors import paths
 from ._pytree import split
 from ._result import Result
+from ._status import Status
 from ._sweep import VERDICTS, Sweep
 from ._train import TrainResult
 
@@ -37,14 +41,14 @@ def path(
 ) -> Axes:
     """The search path on the curve of `fun` (one variable) or on its contours (two).
 
-    `limits` is `(low, high)` for the variable, or such a pair for each.
+    For the residuals of `least_squares`, that is half the sum of their squares. `limits` is
+    `(low, high)` for the variable, or such a pair for each.
 
     >>> import jaxgd
     >>> f = lambda x: (x - 1) ** 2
     >>> ax = jaxgd.plot.path(jaxgd.minimize(f, 0.0, method=jaxgd.GD(0.2), history=True), f)
     """
-    values = _history(r).fun[: int(r.nit) + 1]
-    points = flat_batch(_history(r).x, 1)[: len(values)]
+    points = flat_batch(_history(r).x, 1)[: int(r.nit) + 1]
     n = points.shape[1]
     if n > 2:
         raise ValueError(f"path draws 1 or 2 variables, not {n}: use plot.convergence")
@@ -59,7 +63,8 @@ def path(
     ax, labels = _axes(ax), names(r.x, root="x")
     if n == 1:
         ax.plot(grids[0], surface, color=_GREY)
-        points, labels = np.column_stack([points, values]), (*labels, "objective")
+        points = np.column_stack([points, _evaluate(fun, r, args, points)])
+        labels = (*labels, "objective")
     else:
         levels = np.unique(np.quantile(surface.compressed(), np.linspace(0, 1, 16) ** 2))
         ax.contourf(
@@ -68,7 +73,7 @@ def path(
         ax.contour(*grids, surface, levels, colors=_GREY, linewidths=0.4, linestyles="solid")
         ax.set_ylim(grids[1].min(), grids[1].max())
     ax.set_xlim(grids[0].min(), grids[0].max())
-    ax.plot(*points.T, ".-", color=_COLOURS[0], linewidth=0.9, label=f"{len(values) - 1} steps")
+    ax.plot(*points.T, ".-", color=_COLOURS[0], linewidth=0.9, label=f"{len(points) - 1} steps")
     ax.plot(
         *points[0],
         "o",
@@ -102,7 +107,7 @@ def convergence(
         for h in [_history(r)]
     ]
     training = all(isinstance(r, TrainResult) for r in results)
-    lowest = 0 if training else min(np.nanmin(curve) for curve in curves)
+    lowest = 0 if training else _lowest(results, curves)
     ax, handles, texts = _axes(ax), [], []
     if not labels:
         kinds = [getattr(r, "method", "training") for r in results]
@@ -132,7 +137,7 @@ def convergence(
     drawn = np.concatenate([line.get_ydata() for line in handles])
     if np.any(drawn > 0) and not np.any(drawn <= 0):
         ax.set_yscale("log")
-        highest_start = max(curve[0] - lowest for curve in curves if len(curve))
+        highest_start = np.fmax.reduce([curve[0] - lowest for curve in curves if len(curve)])
         ceiling = 1e3 * highest_start if highest_start > 0 else 1e12 * np.nanmin(drawn)
         if np.nanmax(drawn) > ceiling:  # a run that diverged would flatten the others
             ax.set_ylim(np.nanmin(drawn) / 10, ceiling)
@@ -239,7 +244,9 @@ def basins(m: MultistartResult, *, ax: Axes | None = None) -> Axes:
         raise ValueError(f"basins draws 1 or 2 variables, not {starts.shape[1]}")
     ends, labels, ax = flat_batch(minima.x, 1), names(m.x, root="x"), _axes(ax)
     extent = np.ptp(starts, axis=0)
-    shown = np.where(np.abs(ends) < 1e-4 * extent, 0, ends)[:7]
+    shown = np.where(np.abs(ends) < min(1e-4, np.finfo(ends.dtype).eps ** 0.5) * extent, 0, ends)[
+        :7
+    ]
     if starts.shape[1] == 1:
         starts, ends = np.column_stack([starts, m.runs.fun]), np.column_stack([ends, minima.fun])
         labels = (f"start of {labels[0]}", "objective reached")
@@ -308,6 +315,13 @@ def learning_rates(s: Sweep, *, ax: Axes | None = None) -> Axes:
     return _finish(ax, "learning rate", "final gradient / first gradient")
 
 
+def _lowest(results: Sequence[Any], curves: list[np.ndarray]) -> float:
+    """A run that fell without end would flatten the others."""
+    sound = [curve for r, curve in zip(results, curves) if r.status != Status.DIVERGED]
+    values = np.concatenate(sound or curves)
+    return np.min(values, where=np.isfinite(values), initial=np.inf)
+
+
 def _fine_grid(at: np.ndarray) -> np.ndarray:
     grid = np.union1d(np.linspace(np.nanmin(at), np.nanmax(at), 400), at[np.isfinite(at)])
     if np.any(at > 0):  # for a logarithmic axis
@@ -352,7 +366,10 @@ def _evaluate(fun: Callable[..., Any], r: Result, args: Any, points: np.ndarray)
 
     def value(point: jax.Array) -> jax.Array:
         output = fun(join(layout.unflatten(point)), *args)
-        return output if r.aux is None else output[0]
+        output = output if r.aux is None else output[0]
+        entries = as_residuals(output)
+        is_scalar = entries.size == 1 and r.method != LevenbergMarquardt.name
+        return entries[0] if is_scalar else Loss().value(entries)
 
     return np.asarray(batch(value, progress=False)(points.astype(layout.dtype)))
 

@@ -113,3 +113,19 @@ def test_fit_draws_the_curve_that_was_fitted(ax, shape):
     (grid, curve), is_pointwise = ax.lines[-1].get_data(), shape is jnp.sqrt
     assert_allclose(np.interp(t, grid, curve), y, rtol=1e-4)
     assert (len(grid) > len(t)) == is_pointwise
+
+
+def test_convergence_beside_runs_that_failed(ax):
+    with pytest.warns(jaxgd.ConvergenceWarning):
+        failed = [jaxgd.minimize(f, -1.0, history=True) for f in (jnp.log, lambda x: x)]
+    r = jaxgd.minimize(rosenbrock, [-1.2, 1], history=True)
+    plot.convergence(*failed, r, ax=ax)
+    assert_allclose(ax.lines[2].get_ydata()[0], 24.2)
+    assert np.isfinite(ax.lines[2].get_ydata()).sum() > 10
+
+
+@pytest.mark.parametrize("residual", [lambda x: x**2 - 2, lambda x: [x - 1, x**2]])
+def test_path_of_least_squares_is_on_its_objective(ax, residual):
+    r = jaxgd.least_squares(residual, 0.3, history=True)
+    plot.path(r, residual, ax=ax)
+    assert_allclose(ax.lines[1].get_ydata(), r.history.fun, atol=1e-12)
