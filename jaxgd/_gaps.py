@@ -15,7 +15,8 @@ from ._params import broadcasts_to
 from ._pytree import is_traced
 
 # Across the whole range, so that a threshold, a median or a category tells two of them apart.
-_LEVELS = 0, 0.21, 0.42, 0.63, 0.84, 2
+# NaN leaves the gaps open, which shows in a maximum or a sum whatever the other values are.
+_LEVELS = 0, 0.21, 0.42, 0.63, 0.84, 2, np.nan
 _ENTRYWISE = _jaxpr.ARITHMETIC.union(_jaxpr.FUNCTIONS, _jaxpr.CUSTOM_RULES, ["jit"])
 
 
@@ -94,7 +95,8 @@ def filled(leaf: Any, rows: Rows, level: Any = None) -> Any:
     if level is not None:
         least = -largest(-leaf.real, finite)
         filler = largest(leaf.real, finite & (leaf.real <= least + level * (filler - least)))
-    return xp.where(finite, leaf, xp.where(xp.isfinite(filler), filler, 1))
+    is_kept = finite if level is None else finite | xp.isnan(level)
+    return xp.where(is_kept, leaf, xp.where(xp.isfinite(filler), filler, 1))
 
 
 def may_mix_rows(model: Jaxpr, size: int) -> bool:

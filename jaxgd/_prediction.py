@@ -10,15 +10,16 @@ from jax import Array
 
 from . import _covariance, _device, _precision
 from ._covariance import Errors
-from ._data import Discrete, discrete_types, is_data, is_number
+from ._data import Discrete, as_array, discrete_types, is_data, is_number, is_pandas
 from ._gaps import depends_on_filler, filled, predicted_gaps
 from ._indices import call_with_indices, with_most_floats
 from ._losses import Loss
 from ._objective import Squares, Traits
 from ._params import Layout, is_flag, is_parameter
+from ._precision import Precision
 from ._predictors import Model, paths, read_predictors, without_each
 from ._pytree import PyTree, is_traced, split
-from ._table import with_column_order
+from ._table import Table, with_columns
 from ._trace import run_traced, trace
 
 
@@ -28,11 +29,17 @@ def predict(
     """The curve of each fit and, given their `errors`, its standard error."""
     leaves, (flags, with_flags) = split(params, is_parameter)[0], split(params, is_flag)
     x, marked = without_each(x)
-    x = jax.tree.map_with_path(
-        lambda path, a: float(a) if is_number(a) and path in model.reads else a, x, is_leaf=is_data
-    )
-    precision = _precision.choose(leaves, x)
-    with precision.scope(), _device.exact_products():
+
+    def as_data(path: Any, node: Any) -> Any:
+        if is_pandas(node) and node.ndim == 1 and _is_row_of_frame(node, model):
+            return Table(
+                {name: as_array(a, "x") for name, a in node.items() if not isinstance(a, str)}
+            )
+        return float(node) if is_number(node) and path in model.reads else node
+
+    x = jax.tree.map_with_path(as_data, x, is_leaf=is_data)
+
+    def build(precision: Precision) -> tuple[Any, None]:
         arrays, join_x = read_predictors(x, precision)
         curve = _Curve(model, x, arrays, join_x)
 
@@ -50,8 +57,20 @@ def predict(
         for level in reversed(range(batch_dims)):
             axes = [0 if a.ndim - n > level else None for a, n in zip(flags, model.flag_dims)]
             mapped = jax.vmap(mapped, (0, 0, x_axes, axes))
-        inputs = leaves, errors, arrays, flags
-        return precision.deliver(run_traced(trace(mapped, *inputs), *inputs))
+        numbers = [
+            a if path in model.flags or a.dtype != bool else precision.cast(a)
+            for path, a in zip(curve.paths, arrays)
+        ]
+        inputs = leaves, errors, numbers, flags
+        with _device.exact_products():
+            return (trace(mapped, *inputs), *inputs), None
+
+    precision, work, _ = _precision.prepare(build, leaves, x, None)
+    with precision.scope():
+        if is_traced(work):
+            return run_traced(*work)
+        with jax.core.eval_context():  # even inside the caller's jit
+            return precision.deliver(run_traced(*work))
 
 
 class _Curve:
@@ -60,27 +79,33 @@ class _Curve:
     def __init__(self, model: Model, x: PyTree, arrays: list[Any], join_x: Callable) -> None:
         self.model, self.join_x, self.paths = model, join_x, paths(join_x(arrays))
         self.rows = dict(zip(model.reads, model.rows))
+        self.types = tuple(map(dict(model.discrete).get, self.paths))
         # A gap makes floats of flags, though the fit may have seen only booleans.
         self.floated = tuple(
             bool if to is bool and a.dtype != bool else None
             for a, to in zip(arrays, discrete_types(x))
         )
-        self.fills = model.may_mix_rows and (
+        self.may_spread_gaps = model.may_mix_rows and (
             is_traced(arrays) or any(np.isnan(np.asarray(a)).any() for a in arrays)
         )
 
     def __call__(self, params: PyTree, arrays: list[Array]) -> Array:
-        def call(level: Any) -> Array:
-            return self._call(params, self._filled(arrays, level) if self.fills else arrays)
-
-        y = call(None)
-        unknown: Any = self.fills and depends_on_filler(call, y, float(jnp.finfo(y.dtype).eps))
-        # A comparison or an index in the model would hide a gap.
+        arrays = [
+            jnp.where(a % 1 == 0, a, np.nan) if to is int else a
+            for a, to in zip(arrays, self.types)
+        ]
+        y = self._call(params, arrays)
+        # A comparison or an index in the model would hide a gap, in its own row and in others.
+        unknown: Any = self.may_spread_gaps and depends_on_filler(
+            lambda level: self._call(params, self._filled(arrays, level)),
+            y,
+            float(jnp.finfo(y.dtype).eps),
+        )
         for path, leaf in zip(self.paths, arrays):
             unknown |= path in self.rows and predicted_gaps(leaf, self.rows[path], y.shape)
         return jnp.where(unknown, complex(np.nan, np.nan) if jnp.iscomplexobj(y) else np.nan, y)
 
-    def _filled(self, arrays: list[Array], level: Any) -> list[Array]:
+    def _filled(self, arrays: list[Array], level: Array) -> list[Array]:
         def fill(leaf: Array, rows: Any) -> Array:
             if not rows or rows.ndims[0] != leaf.ndim or leaf.dtype == bool or not leaf.size:
                 return leaf
@@ -90,15 +115,18 @@ class _Curve:
 
     def _call(self, params: PyTree, arrays: list[Array]) -> Array:
         def model(arrays: list[Array]) -> Array:
-            x = with_column_order(self.join_x(arrays), self.model.columns)
+            x = with_columns(self.join_x(arrays), self.model.columns)
             return jnp.asarray(self.model.function(params, x))
 
         def attempt(restored: Discrete) -> Array:
-            types = map(dict(self.model.discrete).get, self.paths)
-            kinds = tuple(to or other for to, other in zip(types, restored))
-            return call_with_indices(model, arrays, kinds)
+            types = tuple(to or other for to, other in zip(self.types, restored))
+            return call_with_indices(model, arrays, types)
 
         return with_most_floats(attempt, self.floated)[0]
+
+
+def _is_row_of_frame(series: Any, model: Model) -> bool:
+    return any(isinstance(name, str) and name in series.index for name in sum(model.columns, ()))
 
 
 def _gradients(curve: Callable[[Array], Array], vector: Array) -> Array:

@@ -26,8 +26,10 @@ class Model(NamedTuple):
     """How each of them lines up with y."""
     discrete: tuple[tuple[Any, type], ...]
     """The paths of those that it needs as integers or booleans, and which."""
-    columns: tuple[Any, ...]
-    """The order of any DataFrame's columns."""
+    flags: tuple[Any, ...]
+    """The paths of those that it gets as booleans."""
+    columns: tuple[tuple[Any, ...], ...]
+    """Those of each DataFrame, in order."""
     flag_dims: tuple[int, ...]
     """How many axes each flag among the parameters has in one fit. Any more are a batch's."""
 
@@ -42,8 +44,9 @@ class Model(NamedTuple):
         mixes = any(may_mix_rows(program.jaxpr, a.size) for a in arrays)
         rows = tuple(Rows.of(a.shape, y.shape) for a in arrays)
         discrete = tuple((path, to) for path, to in zip(found, types) if to)
+        flags = tuple(path for path, a in zip(read, arrays) if a.dtype == bool)
         flag_dims = tuple(a.ndim for a in jax.tree.leaves(start) if is_flag(a))
-        return cls(fun, mixes, read, rows, discrete, column_names(x), flag_dims)
+        return cls(fun, mixes, read, rows, discrete, flags, column_names(x), flag_dims)
 
 
 def paths(x: PyTree) -> list[Any]:

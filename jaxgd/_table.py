@@ -64,7 +64,7 @@ class Table:
         if self._left_out:
             raise ValueError(
                 f"a DataFrame is used as a matrix, but its columns {list(self._left_out)} do not "
-                "hold numbers, so a position may or may not count them. Read columns by name, or "
+                "hold numbers or are missing, so positions are unclear. Read columns by name, or "
                 f"say which you mean, as in frame[{list(self._columns)}]."
             )
         if self._has_rival:
@@ -102,17 +102,20 @@ def mark_rivals(tree: PyTree) -> None:
         table._has_rival = orders[frozenset(table._columns)] > 1
 
 
-def column_names(tree: PyTree) -> tuple[Hashable, ...]:
-    return tuple(name for table in _tables_in(tree) for name in table._columns)
+def column_names(tree: PyTree) -> tuple[tuple[Hashable, ...], ...]:
+    return tuple(tuple(table._columns) for table in _tables_in(tree))
 
 
-def with_column_order(tree: PyTree, names: tuple[Hashable, ...]) -> PyTree:
-    """A function that reads a table as a matrix needs its columns in the same order each time."""
-    rank = {name: i for i, name in enumerate(names)}
+def with_columns(tree: PyTree, earlier: tuple[tuple[Hashable, ...], ...]) -> PyTree:
+    """A function that reads a table as a matrix needs the same columns, in order, each time."""
 
     def arrange(node: Any) -> Any:
         if not isinstance(node, Table):
             return node
-        return node[sorted(node._columns, key=lambda name: rank.get(name, len(rank)))]
+        names = max(earlier, key=lambda names: len(node._columns.keys() & names), default=())
+        shared = {name: node[name] for name in names if name in node._columns}
+        if not shared:
+            return Table(node._columns)
+        return Table(shared, tuple(name for name in names if name not in shared))
 
     return jax.tree.map(arrange, tree, is_leaf=_is_table)

@@ -27,7 +27,7 @@ from ._region import as_key
 from ._settings import whole_number
 from ._snapshot import reuse
 from ._status import ConvergenceWarning, Status, describe
-from ._table import column_names, with_column_order
+from ._table import column_names, with_columns
 from ._trace import run_traced, shape_of
 from ._training_step import Recipe, trace_training
 
@@ -164,7 +164,7 @@ def train(
         carried = with_float_numbers(model_state, "model_state", precision)
         rows = _read_rows(data, "data", precision)
         held_out = None if validation is None else _read_rows(validation, "validation", precision)
-        held_out = with_column_order(held_out, column_names(rows))
+        held_out = with_columns(held_out, column_names(rows))
         seed = as_key(key)
         recipe = Recipe(
             loss,

@@ -258,12 +258,36 @@ def test_positions_are_refused_where_a_text_column_would_shift_them(read, positi
 def test_a_prediction_lacks_only_the_rows_that_a_gap_decides():
     t = np.arange(6.0)
     gappy = np.where(t == 3, np.nan, t)
-    f = jaxgd.fit(lambda p, t: p * (t - t.min()), gappy, 2 * t, 1.0)
+    f = jaxgd.fit(lambda p, t: p * (t - jnp.nanmin(t)), gappy, 2 * t, 1.0)
     assert_allclose(f.predict(gappy), 2 * gappy)
     assert_allclose(jax.jit(f.predict)(gappy), 2 * gappy)
     assert np.isnan(f.band(gappy)).tolist() == [list(t == 3)] * 2
     f = jaxgd.fit(lambda p, t: p * jnp.cumsum(t > 0), t, 2 * t, 1.0)
     assert_allclose(f.predict(gappy), np.where(t < 3, 2 * t, np.nan))
+    assert_allclose(f.predict([1, np.nan, 1]), [2, np.nan, np.nan])
+
+
+def test_a_prediction_is_a_constant_inside_a_transformation():
+    t = np.arange(6.0)
+    f = jaxgd.fit(lambda p, t: jnp.exp(-p * t), t, np.exp(-t / 2), 1.0)
+    half_life = jaxgd.minimize(lambda s: (f.predict(s) / f.predict(0.0) - 0.5) ** 2, 1.0)
+    assert_allclose(half_life.x, 2 * np.log(2), rtol=1e-6)
+    assert_allclose(jax.jit(lambda s: s * f.band(t)[0])(2.0), 2 * np.exp(-t / 2), rtol=1e-5)
+
+
+def test_a_prediction_matches_columns_by_name():
+    f = jaxgd.fit(lambda p, x: x @ p, FRAME[["b", "a"]], Y, [0, 0])
+    assert_allclose(f.predict(FRAME.iloc[0]), Y[0])
+    assert_allclose(f.predict(FRAME.assign(y=Y)), Y)
+    with pytest.raises(ValueError, match=r"\['b'\] .* are missing"):
+        f.predict(FRAME.rename(columns={"b": "B"}))
+
+
+def test_a_prediction_reads_flags_and_labels_as_the_fit_did():
+    f = jaxgd.fit(lambda p, x: p * (x[0] + x[1]), ([0, 1, 1], [1, 0, 1]), [2, 2, 4], 1.0)
+    assert_allclose(f.predict((np.array([True]),) * 2), [4])
+    f = jaxgd.fit(lambda p, i: p[i], [0, 1, 1], [3, 5, 5], [1, 1])
+    assert_allclose(f.predict([1, 0.9]), [5, np.nan])
 
 
 def test_prediction_at_an_x_of_which_a_part_is_shared():

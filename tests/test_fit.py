@@ -473,6 +473,7 @@ def test_a_bound_at_zero_is_no_trap_for_a_time_constant(lower):
         lambda p, t: p[0] + p[1] * (t - t.mean()),
         lambda p, t: p[0] + p[1] * jnp.cumsum(t**2),
         lambda p, t: p[0] + p[1] * jnp.cumsum(t > X[3]),
+        lambda p, t: p[0] + p[1] * t / t.max(),
     ],
 )
 def test_gap_that_other_rows_depend_on_is_refused(model):
