@@ -1,7 +1,9 @@
 """JᵀJ, which is most of a fit's work beside the model, in the form that XLA runs fastest."""
 
+import functools
 from collections.abc import Callable
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -44,7 +46,22 @@ def joined_apart(eqn: JaxprEqn) -> Callable[..., Array] | None:
 def _computed_together(vectors: list[Array]) -> list[Array]:
     """A reduction that changes nothing, which XLA compiles as one loop and fuses into no other."""
     zero = np.zeros((), vectors[0].dtype)
-    return _sums([lax.pad(a[None], zero, ((0, 1, 0), (0, 0, 0))) for a in vectors])
+    below_zeros = [lax.pad(a[None], zero, ((1, 0, 0), (0, 0, 0))) for a in vectors]
+    # To add the two rows, LLVM keeps an inner loop around a long model, and so loses SIMD.
+    return _last_rows(below_zeros) if _reduces_in_order() else _sums(below_zeros)
+
+
+def _last_rows(arrays: list[Array]) -> list[Array]:
+    return lax.reduce(arrays, [np.zeros((), a.dtype) for a in arrays], lambda _, row: row, (0,))
+
+
+@functools.cache
+def _reduces_in_order() -> bool:
+    """XLA's CPU back end does, but makes no promise."""
+    with jax.core.eval_context():
+        arrays = [np.arange(64, dtype=np.float32).reshape(2, -1)] * 2
+        rows = jax.default_backend() == "cpu" and jax.jit(_last_rows)(arrays)
+        return np.array_equal(rows, [a[-1] for a in arrays])
 
 
 def _in_blocks(rows: list[Array]) -> Array:

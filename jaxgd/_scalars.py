@@ -50,7 +50,6 @@ class Scalar:
     apply: Callable[..., Any] | None = None
     """None for a constant, an input, and a result of the `RareLoop` that is the one operand."""
     constant: Any = None
-    operation: str = ""
 
 
 @dataclasses.dataclass(eq=False)
@@ -119,7 +118,7 @@ class Graph:
                 if a.constant is not None and a.constant in (neutral, absorbing):
                     return b if a.constant == neutral else a
         apply = _ROOTS.get(name, functools.partial(primitive.bind, **params))
-        node = Scalar(dtype, operands, apply, operation=name)
+        node = Scalar(dtype, operands, apply)
         return self._add(node, (name, order, *params.values()))
 
     def _map(self, primitive: Primitive, dtype: Any, *arrays: Any, **params: Any) -> np.ndarray:

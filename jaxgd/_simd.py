@@ -6,7 +6,6 @@ function's whole arithmetic (see `_scalars`) becomes one loop over the lanes.
 
 import contextlib
 import functools
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -52,7 +51,6 @@ def over_lanes(fun: Callable[..., PyTree], *args: PyTree) -> Callable[..., PyTre
         leaves = jax.tree.leaves(args, lambda node: isinstance(node, Entries))
         for scalars, leaf in zip(graph.inputs, leaves, strict=True):
             vectors.supply(scalars, leaf)
-        vectors.compute(_width_bound(graph))
         for node in graph.nodes:
             if isinstance(node, RareLoop):
                 vectors.run_rare_loop(node, active)
@@ -60,13 +58,6 @@ def over_lanes(fun: Callable[..., PyTree], *args: PyTree) -> Callable[..., PyTre
         return jax.tree.structure(shapes).unflatten(map(vectors.of, graph.outputs))
 
     return mapped
-
-
-def _width_bound(graph: Graph) -> list[Scalar]:
-    """These need a loop of their own: one with integers gets wider vectors than they may have."""
-    steps = itertools.takewhile(lambda node: isinstance(node, Scalar), graph.nodes)
-    calls = [a for a in steps if a.operation in ("sin", "cos", "pow") and a.dtype == np.float64]
-    return calls if len(calls) >= 4 else []  # LLVM would unroll a shorter loop
 
 
 def unrolled(fun: Callable[..., PyTree], *args: PyTree) -> PyTree:
