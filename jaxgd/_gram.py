@@ -17,6 +17,8 @@ type Rows = list[Array] | Array
 # LLVM unrolls a loop over this many blocks and sums, and then vectorises across each block.
 _BLOCKS = 8
 _SUMS = 16
+# Blocks read each row many times, which with many rows pays only near the processor.
+_CACHE_BYTES = 2**16
 
 
 def gram(rows: Rows, extra: list[Array]) -> tuple[Array, Rows, list[Array]]:
@@ -29,7 +31,8 @@ def gram(rows: Rows, extra: list[Array]) -> tuple[Array, Rows, list[Array]]:
     if n * n * m <= 400:
         matrix = jnp.asarray(rows)
         return dot(matrix, matrix.T), matrix, extra
-    if n > TINY + 1 or not isinstance(rows, list):
+    is_cached = n * m * rows[0].dtype.itemsize <= _CACHE_BYTES
+    if n - 1 > (2 * TINY if is_cached else TINY) or not isinstance(rows, list):
         matrix = stack(rows)
         return each_row(lambda row: dot(matrix, row), matrix), matrix, extra
     vectors = _computed_together(rows + extra)

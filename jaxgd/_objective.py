@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.core import JaxprEqn, jaxprs_in_params
 
-from . import _asymptotes, _gram, _jaxpr, _kernel, _linalg, _powers, _products, _regression, _sines
+from . import _asymptotes, _gram, _jaxpr, _kernel, _linalg, _powers, _products, _regression, _series
 from ._bounds import Box
 from ._columns import value_and_columns
 from ._linalg import Factor, dot, each_row, norm, reciprocal
@@ -93,7 +93,7 @@ def _has_root_of_square(eqns: list[JaxprEqn]) -> bool:
 
 
 def _speedups(eqns: list[JaxprEqn]) -> tuple[_jaxpr.Rule, ...]:
-    rules = _powers.faster, _sines.faster, _products.faster, _gram.joined_apart
+    rules = _powers.faster, _series.faster, _products.faster, _gram.joined_apart
     return tuple(rule for rule in rules if any(map(rule, eqns)))
 
 
@@ -124,7 +124,7 @@ class Objective:
         self.traits = traits
 
     def evaluate(self, x: Array) -> Point:
-        fun = self.traits.tuned(self.value, _powers.faster, _sines.faster)
+        fun = self.traits.tuned(self.value, _powers.faster, _series.faster)
         if self.traits.forward_only:
             grad, value = jax.jacfwd(lambda x: (fun(x),) * 2, has_aux=True)(x)
             return Point(x, value, grad)

@@ -1,16 +1,17 @@
-"""The fast sine, cosine and tangent, against long doubles and JAX's own derivatives."""
+"""The fast elementary functions, against long doubles, scipy and JAX's own derivatives."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.special
 from numpy.testing import assert_allclose
 
-from jaxgd import _jaxpr, _sines
+from jaxgd import _jaxpr, _series
 
 
 def fast(name):
-    return jax.jit(_jaxpr.rewritten(getattr(jnp, name), _sines.faster))
+    return jax.jit(_jaxpr.rewritten(getattr(jax.lax, name), _series.faster))
 
 
 @pytest.mark.parametrize("name", ["sin", "cos", "tan"])
@@ -35,9 +36,23 @@ def test_a_huge_angle_is_off_by_no_more_than_its_rounding(dtype):
 
 
 @pytest.mark.usefixtures("x64")
-@pytest.mark.parametrize("name", ["sin", "cos", "tan"])
+@pytest.mark.parametrize("truth", [np.sinh, np.cosh, scipy.special.erf])
+def test_all_digits_from_zero_to_infinity(truth):
+    sizes = np.concatenate([np.geomspace(1e-300, 700, 5000), np.linspace(0, 7, 5000), [np.inf]])
+    x = np.concatenate([sizes, -sizes, [np.nan]])
+    assert_allclose(fast(truth.__name__)(x), truth(x), 4 * np.finfo(float).eps)
+
+
+@pytest.mark.usefixtures("x64")
+def test_a_complex_exponential_and_its_slope():
+    z = np.random.default_rng(0).normal(size=(1000, 2)) @ [5, 50j]
+    assert_allclose(jax.jvp(fast("exp"), (z,), (z,)), [np.exp(z), z * np.exp(z)], 2e-15)
+
+
+@pytest.mark.usefixtures("x64")
+@pytest.mark.parametrize("name", ["sin", "cos", "tan", "sinh", "cosh", "erf"])
 def test_the_first_derivatives_are_those_of_jax(name):
-    ours, plain, x = fast(name), getattr(jnp, name), jnp.linspace(-7, 7, 29)
+    ours, plain, x = fast(name), getattr(jax.lax, name), jnp.linspace(-7, 7, 29)
     assert f" {name} " not in str(jax.make_jaxpr(jax.grad(ours))(1.0))
     for _ in range(3):
         ours, plain = jax.grad(ours), jax.grad(plain)
