@@ -15,7 +15,7 @@ from ._bounds import read_fixed
 from ._data import Discrete, discrete_types, refuse_misaligned
 from ._fit_result import FitResult
 from ._fitting import Fitting
-from ._gaps import clean_predictor, may_mix_rows
+from ._gaps import clean_predictor
 from ._indices import call_with_indices, with_most_floats
 from ._loop import Solution
 from ._losses import check_loss
@@ -158,7 +158,7 @@ def build_job(
         if is_read and leaf.dtype != bool:
             leaf, missing, infinite = clean_predictor(leaf, data.y.shape)
             gaps, infinities = gaps | missing, infinities | infinite
-        if leaf is not raw[i] and may_mix_rows(traced.program.jaxpr, leaf.size):
+        if leaf is not raw[i] and leaf.size <= traced.program.largest_mixed:
             unfilled[i] = raw[i]
         cleaned.append(leaf)
     data = dataclasses.replace(data, x_missing=gaps, x_infinite=infinities)

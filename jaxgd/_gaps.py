@@ -6,9 +6,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.extend.core import Jaxpr
 
-from . import _jaxpr
 from ._kernel import take
 from ._linalg import length
 from ._params import broadcasts_to
@@ -17,7 +15,6 @@ from ._pytree import is_traced
 # Across the whole range, so that a threshold, a median or a category tells two of them apart.
 # NaN leaves the gaps open, which shows in a maximum or a sum whatever the other values are.
 _LEVELS = 0, 0.21, 0.42, 0.63, 0.84, 2, np.nan
-_ENTRYWISE = _jaxpr.ARITHMETIC.union(_jaxpr.FUNCTIONS, _jaxpr.CUSTOM_RULES, ["jit"])
 
 
 class Rows(NamedTuple):
@@ -97,14 +94,6 @@ def filled(leaf: Any, rows: Rows, level: Any = None) -> Any:
         filler = largest(leaf.real, finite & (leaf.real <= least + level * (filler - least)))
     is_kept = finite if level is None else finite | xp.isnan(level)
     return xp.where(is_kept, leaf, xp.where(xp.isfinite(filler), filler, 1))
-
-
-def may_mix_rows(model: Jaxpr, size: int) -> bool:
-    """Whether an array of this size might be used in any way but entry by entry."""
-    return any(
-        eqn.primitive.name not in _ENTRYWISE and any(_jaxpr.size(a) >= size for a in eqn.invars)
-        for eqn in _jaxpr.equations(model)
-    )
 
 
 def depends_on_filler(curve: Callable[[Array], Array], like: Array, eps: float) -> Array:

@@ -80,10 +80,8 @@ def tangent(
     if len(x) <= DENSE_LIMIT:
         solve, solve_transposed, regular = _dense(system, x, task.eps)
         if task.eps > np.finfo(float).eps:
-            solve, solve_transposed = (
-                _refined(solve, system),
-                _refined(solve_transposed, transposed),
-            )
+            solve = _refined(solve, system)
+            solve_transposed = _refined(solve_transposed, transposed)
     else:
         solve, solve_transposed, regular = _matrix_free(projection, curvature, x, task.eps)
 

@@ -1,12 +1,13 @@
 """A fitted model at new predictors, with the standard error of that curve."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from . import _covariance, _device, _precision
 from ._covariance import Errors
@@ -29,15 +30,7 @@ def predict(
     """The curve of each fit and, given their `errors`, its standard error."""
     leaves, (flags, with_flags) = split(params, is_parameter)[0], split(params, is_flag)
     x, marked = without_each(x)
-
-    def as_data(path: Any, node: Any) -> Any:
-        if is_pandas(node) and node.ndim == 1 and _is_row_of_frame(node, model):
-            return Table(
-                {name: as_array(a, "x") for name, a in node.items() if not isinstance(a, str)}
-            )
-        return float(node) if is_number(node) and path in model.reads else node
-
-    x = jax.tree.map_with_path(as_data, x, is_leaf=is_data)
+    x = jax.tree.map_with_path(functools.partial(_as_data, model), x, is_leaf=is_data)
 
     def build(precision: Precision) -> tuple[Any, None]:
         arrays, join_x = read_predictors(x, precision)
@@ -96,14 +89,20 @@ class _Curve:
         ]
         y = self._call(params, arrays)
         # A comparison or an index in the model would hide a gap, in its own row and in others.
-        unknown: Any = self.may_spread_gaps and depends_on_filler(
-            lambda level: self._call(params, self._filled(arrays, level)),
-            y,
-            float(jnp.finfo(y.dtype).eps),
-        )
+        unknown: Any = self.may_spread_gaps and self._reached_by_gaps(params, arrays, y)
         for path, leaf in zip(self.paths, arrays):
             unknown |= path in self.rows and predicted_gaps(leaf, self.rows[path], y.shape)
         return jnp.where(unknown, complex(np.nan, np.nan) if jnp.iscomplexobj(y) else np.nan, y)
+
+    def _reached_by_gaps(self, params: PyTree, arrays: list[Array], y: Array) -> Array:
+        def curve(level: Array) -> Array:
+            return self._call(params, self._filled(arrays, level))
+
+        return lax.cond(
+            jnp.any(jnp.array([jnp.isnan(a).any() for a in arrays])),
+            lambda: depends_on_filler(curve, y, float(jnp.finfo(y.dtype).eps)),
+            lambda: jnp.zeros(y.shape, bool),
+        )
 
     def _filled(self, arrays: list[Array], level: Array) -> list[Array]:
         def fill(leaf: Array, rows: Any) -> Array:
@@ -115,7 +114,7 @@ class _Curve:
 
     def _call(self, params: PyTree, arrays: list[Array]) -> Array:
         def model(arrays: list[Array]) -> Array:
-            x = with_columns(self.join_x(arrays), self.model.columns)
+            x = with_columns(self.join_x(arrays), self.model.columns, keeps_others=False)
             return jnp.asarray(self.model.function(params, x))
 
         def attempt(restored: Discrete) -> Array:
@@ -125,8 +124,12 @@ class _Curve:
         return with_most_floats(attempt, self.floated)[0]
 
 
-def _is_row_of_frame(series: Any, model: Model) -> bool:
-    return any(isinstance(name, str) and name in series.index for name in sum(model.columns, ()))
+def _as_data(model: Model, path: Any, node: Any) -> Any:
+    """A number where the fit had an array, or a row where it had a DataFrame."""
+    names = [name for columns in model.columns for name in columns if isinstance(name, str)]
+    if is_pandas(node) and node.ndim == 1 and (found := [n for n in names if n in node.index]):
+        return Table({name: as_array(node[name], "x") for name in found})
+    return float(node) if is_number(node) and path in model.reads else node
 
 
 def _gradients(curve: Callable[[Array], Array], vector: Array) -> Array:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 
 from ._data import Discrete, as_arrays, is_data, is_number
-from ._gaps import Rows, may_mix_rows
+from ._gaps import Rows
 from ._params import is_flag
 from ._precision import Precision
 from ._pytree import PyTree, is_array, record, split
@@ -41,8 +41,8 @@ class Model(NamedTuple):
         reads = program.read[-len(found) :]
         read = tuple(itertools.compress(found, reads))
         arrays = list(itertools.compress(filter(is_array, jax.tree.leaves(x)), reads))
-        mixes = any(may_mix_rows(program.jaxpr, a.size) for a in arrays)
         rows = tuple(Rows.of(a.shape, y.shape) for a in arrays)
+        mixes = any(a.size <= program.largest_mixed for a, r in zip(arrays, rows) if r)
         discrete = tuple((path, to) for path, to in zip(found, types) if to)
         flags = tuple(path for path, a in zip(read, arrays) if a.dtype == bool)
         flag_dims = tuple(a.ndim for a in jax.tree.leaves(start) if is_flag(a))

@@ -106,7 +106,9 @@ def column_names(tree: PyTree) -> tuple[tuple[Hashable, ...], ...]:
     return tuple(tuple(table._columns) for table in _tables_in(tree))
 
 
-def with_columns(tree: PyTree, earlier: tuple[tuple[Hashable, ...], ...]) -> PyTree:
+def with_columns(
+    tree: PyTree, earlier: tuple[tuple[Hashable, ...], ...], keeps_others: bool
+) -> PyTree:
     """A function that reads a table as a matrix needs the same columns, in order, each time."""
 
     def arrange(node: Any) -> Any:
@@ -116,6 +118,7 @@ def with_columns(tree: PyTree, earlier: tuple[tuple[Hashable, ...], ...]) -> PyT
         shared = {name: node[name] for name in names if name in node._columns}
         if not shared:
             return Table(node._columns)
-        return Table(shared, tuple(name for name in names if name not in shared))
+        missing = tuple(name for name in names if name not in shared)
+        return Table(shared | node._columns if keeps_others else shared, missing)
 
     return jax.tree.map(arrange, tree, is_leaf=_is_table)

@@ -52,6 +52,13 @@ class Program:
         return _jaxpr.work(self.jaxpr)
 
     @functools.cached_property
+    def largest_mixed(self) -> int:
+        """The size of the largest array that it uses in any way but entry by entry."""
+        entrywise = _jaxpr.ARITHMETIC.union(_jaxpr.FUNCTIONS, _jaxpr.CUSTOM_RULES, ["jit"])
+        others = (e for e in _jaxpr.equations(self.jaxpr) if e.primitive.name not in entrywise)
+        return max((_jaxpr.size(atom) for eqn in others for atom in eqn.invars), default=0)
+
+    @functools.cached_property
     def read(self) -> list[bool]:
         """For each input, whether the program looks at it."""
         atoms = [*self.jaxpr.outvars, *(atom for eqn in self.jaxpr.eqns for atom in eqn.invars)]

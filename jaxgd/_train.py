@@ -164,7 +164,7 @@ def train(
         carried = with_float_numbers(model_state, "model_state", precision)
         rows = _read_rows(data, "data", precision)
         held_out = None if validation is None else _read_rows(validation, "validation", precision)
-        held_out = with_columns(held_out, column_names(rows))
+        held_out = with_columns(held_out, column_names(rows), keeps_others=True)
         seed = as_key(key)
         recipe = Recipe(
             loss,

@@ -243,10 +243,8 @@ def basins(m: MultistartResult, *, ax: Axes | None = None) -> Axes:
     if starts.shape[1] > 2:
         raise ValueError(f"basins draws 1 or 2 variables, not {starts.shape[1]}")
     ends, labels, ax = flat_batch(minima.x, 1), names(m.x, root="x"), _axes(ax)
-    extent = np.ptp(starts, axis=0)
-    shown = np.where(np.abs(ends) < min(1e-4, np.finfo(ends.dtype).eps ** 0.5) * extent, 0, ends)[
-        :7
-    ]
+    rounding = min(1e-4, np.finfo(ends.dtype).eps ** 0.5) * np.ptp(starts, axis=0)
+    shown = np.where(np.abs(ends) < rounding, 0, ends)[:7]
     if starts.shape[1] == 1:
         starts, ends = np.column_stack([starts, m.runs.fun]), np.column_stack([ends, minima.fun])
         labels = (f"start of {labels[0]}", "objective reached")

@@ -31,6 +31,11 @@ class Step(NamedTuple):
         return self.trial.value - self.before.value
 
     @property
+    def mean_slope(self) -> Array:
+        """The rise by the trapezoid rule, which is exact on a parabola."""
+        return (self.slope + self.end_slope) / 2
+
+    @property
     def curvature(self) -> Array:
         return self.end_slope - self.slope
 

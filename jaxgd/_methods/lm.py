@@ -243,7 +243,7 @@ def _agreement(task: Task, state: State, step: Step) -> Array:
     actual = 1 - jnp.square(step.trial.linearised.length / length)
     noise = 2 * rounding_length(task, step.before) / length
     # Where rounding hides the gain, the slopes still show a step that overshoots.
-    by_slopes = -(step.slope + step.end_slope) / (2 * step.before.value)
+    by_slopes = -step.mean_slope / step.before.value
     is_hidden = (jnp.abs(actual) <= noise) & jnp.isfinite(by_slopes)
     hidden = by_slopes, noise * jnp.sqrt(state.predicted)
     actual, noise = select(is_hidden, hidden, (actual, noise))

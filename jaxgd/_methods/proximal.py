@@ -49,11 +49,11 @@ class Proximal(Method):
     name = "accelerated proximal gradient"
 
     def init(self, task: Task) -> State:
-        x, prox = task.start, task.settings.prox
+        x = task.start
         one, count = jnp.ones((), x.dtype), jnp.int32(0)
         metric, guess = one, None
         # Only a penalty takes a step size for each variable.
-        if prox and not prox.is_projection and task.settings.layout.is_real:
+        if task.settings.is_penalised and task.settings.layout.is_real:
             guess = task.objective.guess(x)
             metric = guess.widths**2 if guess else jnp.ones_like(x)
         secant, unknown, no = Secant.empty(x), jnp.zeros_like(x), jnp.bool_(False)

@@ -42,9 +42,9 @@ def meets_a_wall(task: Task, step: Step) -> Array:
 
 
 def rise_by_slopes(task: Task, step: Step) -> Array:
-    """By the trapezoid rule, which is exact on a parabola and spared the rounding of the value."""
+    """It is spared the rounding of the value."""
     penalty = task.penalty(step.trial.x) - task.penalty(step.before.x) if task.settings.prox else 0
-    return (step.slope + step.end_slope) / 2 + penalty
+    return step.mean_slope + penalty
 
 
 def magnitude(task: Task, point: Point) -> Array:

@@ -18,7 +18,7 @@ def missed_slope(task: Task, outcome: Outcome) -> Array | float:
     if not task.objective.traits.overrides_gradient:
         return 0.0
     step, size = outcome.step, terms(outcome.now.value, outcome.scales)
-    missed = (step.rise - (step.slope + step.end_slope) / 2) * lax.rsqrt(step.curvature)
+    missed = (step.rise - step.mean_slope) * lax.rsqrt(step.curvature)
     # A kink explains a little, and an adaptive solver's gradient is always a little off.
     is_clear = missed**2 > jnp.maximum(4 * step.curvature, task.eps**0.5 * size)
     # After a warm start, terms that cancel may be rounded more coarsely than the value has fallen.
