@@ -11,9 +11,8 @@ from . import _covariance
 from ._bounds import Box
 from ._constraint import Constraint
 from ._gaps import Rows, depends_on_filler, filled
-from ._linalg import SMALL, every
+from ._linalg import every
 from ._losses import Loss, Poisson, Robust
-from ._methods.lm import LevenbergMarquardt
 from ._objective import Point, Squares, Traits
 from ._observations import Observations
 from ._pytree import record, static
@@ -64,7 +63,8 @@ class Fitting:
             loss = Poisson(jnp.where(self.data.missing(), 0, self.data.y).ravel().astype(dtype))
         elif self.loss != "linear":
             loss = Robust(self.loss, self.loss_scale)
-        task = Task.of(Squares(self.residuals, loss, self._traits()), self.settings)
+        traits = Traits.of(self.model, self.settings.layout)
+        task = Task.of(Squares(self.residuals, loss, traits), self.settings)
         faulty = ~every(~functools.reduce(jnp.logical_or, self.data.faults().values()).ravel())
         if self.unfilled:
             faulty |= lax.cond(
@@ -74,15 +74,6 @@ class Fitting:
         return dataclasses.replace(
             task, status=jnp.where(faulty, Status.BAD_INPUT, status).astype(jnp.int32)
         )
-
-    def _traits(self) -> Traits:
-        """In reverse mode, a model's NaN in a row that is left out would spoil the gradient."""
-        layout, method = self.settings.layout, self.settings.method
-        traits = Traits.of(self.model, layout)
-        can_go_forward = layout.size <= SMALL and not (traits.picks or traits.reverse_only)
-        if can_go_forward and not isinstance(method, LevenbergMarquardt):
-            return traits._replace(forward_only=True)
-        return traits
 
     def _reads_gaps(self, task: Task) -> Array:
         """Whether the rows that are there change with what fills the gaps in x."""

@@ -12,9 +12,9 @@ from ._linalg import length
 from ._params import broadcasts_to
 from ._pytree import is_traced
 
-# Across the whole range, so that a threshold, a median or a category tells two of them apart.
-# NaN leaves the gaps open, which shows in a maximum or a sum whatever the other values are.
-_LEVELS = 0, 0.21, 0.42, 0.63, 0.84, 2, np.nan
+# Values beyond the range show in a maximum or a sum, but count only if NaN does too, as it does not
+# in `nanmax`. Those within it are for a threshold, a median or a category.
+_LEVELS = 1, -1, 2, np.nan, 0, 0.21, 0.42, 0.63, 0.84
 
 
 class Rows(NamedTuple):
@@ -81,19 +81,21 @@ def clean_predictor(x: Any, shape: tuple[int, ...]) -> tuple[Any, Any, Any]:
 
 
 def filled(leaf: Any, rows: Rows, level: Any = None) -> Any:
-    """With its largest value in each gap, or the largest up to this `level` of its range."""
+    """With its largest value in each gap, or one at this `level`: 0 and 1 span its range."""
     xp = jnp if is_traced((leaf, level)) else np
     finite = xp.isfinite(leaf)
 
     def largest(values: Any, allowed: Any) -> Any:
         return xp.max(xp.where(allowed, values, -np.inf), axis=rows.axes, keepdims=True)
 
-    filler = largest(leaf.real, finite)
+    filler = most = largest(leaf.real, finite)
     if level is not None:
         least = -largest(-leaf.real, finite)
-        filler = largest(leaf.real, finite & (leaf.real <= least + level * (filler - least)))
-    is_kept = finite if level is None else finite | xp.isnan(level)
-    return xp.where(is_kept, leaf, xp.where(xp.isfinite(filler), filler, 1))
+        within = largest(leaf.real, finite & (leaf.real <= least + level * (most - least)))
+        edge = xp.where(level < 0, least, most)
+        beyond = edge + level * xp.where(edge == 0, 1, abs(edge))  # never from above 0 to below
+        filler = xp.where((level >= 0) & (level <= 1), within, beyond)
+    return xp.where(finite, leaf, xp.where(xp.isfinite(most), filler, 1))
 
 
 def depends_on_filler(curve: Callable[[Array], Array], like: Array, eps: float) -> Array:
@@ -101,10 +103,12 @@ def depends_on_filler(curve: Callable[[Array], Array], like: Array, eps: float) 
     levels = jnp.array(_LEVELS, like.real.dtype)
 
     def compare(i: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
-        (last, differs), new = carry, curve(take(levels, i)).astype(like.dtype)
+        (first, found), level = carry, take(levels, i)
+        new = curve(level).astype(like.dtype)
+        first = jnp.where(i == 0, new, first)
         size = length(jnp.where(jnp.isfinite(new), new, 0).ravel()) / max(new.size, 1)
-        is_same = jnp.isclose(new, last, 100 * eps, 100 * eps * size, equal_nan=True)
-        return new, differs | ((i > 0) & ~is_same)
+        differs = ~jnp.isclose(new, first, 100 * eps, 100 * eps * size, equal_nan=True)
+        return first, jnp.where(jnp.isnan(level), found & differs, found | differs)
 
     return lax.fori_loop(0, len(levels), compare, (like, jnp.zeros(like.shape, bool)))[1]
 

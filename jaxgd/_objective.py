@@ -130,6 +130,10 @@ class Objective:
             return Point(x, value, grad)
         return Point(x, *self.traits.tuned(jax.value_and_grad(fun), _products.faster)(x))
 
+    def trial(self, x: Array) -> Point:
+        """`evaluate` for a search, which does not differentiate the result."""
+        return self.evaluate(x)
+
     def guess(self, x: Array) -> _regression.Guess | None:
         """The curvature along each variable, if the objective's form shows it."""
         return _regression.guess(self.value, x) if self.traits.may_be_regression else None
@@ -156,6 +160,19 @@ class Squares(Objective):
         super().__init__(lambda x: loss.value(residual(x)), traits)
         self.residual = residual
         self.loss = loss
+
+    def trial(self, x: Array) -> Point:
+        """A NaN in a row that is left out spoils reverse mode, but not forward mode."""
+        point = self.evaluate(x)
+        if len(x) > _linalg.SMALL or self.traits.reverse_only or self.traits.forward_only:
+            return point
+
+        def mended(is_needed: Array) -> Array:
+            forward = jax.jacfwd(self.value)(jnp.where(is_needed, x, 0))
+            return jnp.where(jnp.isnan(point.grad), forward, point.grad)
+
+        is_spoiled = jnp.isfinite(point.value) & jnp.isnan(_linalg.length(point.grad))
+        return point._replace(grad=_kernel.rarely(is_spoiled, mended, point.grad))
 
     def at_solution(self) -> Squares:
         if not self.traits.takes_roots:

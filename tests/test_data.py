@@ -309,3 +309,20 @@ def test_data_whose_squares_overflow_are_refused():
     t = np.arange(6, dtype=np.float32)
     with pytest.raises(ValueError, match="overflows float32"):
         jaxgd.fit(lambda p, t: p * t, t, 2e20 * t, np.float32(1e20))
+
+
+def test_padding_that_no_earlier_row_depends_on():
+    x = np.array([1, 3, 2, 5, np.nan, np.nan])
+    f = jaxgd.fit(lambda p, x: p * np.tri(6) @ x, x, 2 * np.cumsum(x), 1.0)
+    assert_allclose(f.params, 2)
+
+
+def test_a_fixed_parameter_with_no_slope_does_not_stop_bfgs():
+    t = np.arange(6.0)
+    start, y = {"a": 1.0, "tau": 1.5, "beta": 0.6}, 2 * np.exp(-np.sqrt(t / 1.5))
+
+    def stretched(p, t):
+        return p["a"] * jnp.exp(-((t / p["tau"]) ** p["beta"]))
+
+    f = jaxgd.fit(stretched, t, y, start, fixed=["tau"], method="bfgs")
+    assert_allclose([f.params["a"], f.params["beta"]], [2, 0.5], rtol=1e-6)

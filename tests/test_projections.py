@@ -87,3 +87,15 @@ def test_a_hedge_whose_terms_cancel(dtype, slack):
         r = solve(returns @ returns.T, np.zeros(6), SIMPLEX, dtype)
         assert r.success
         assert_allclose(r.x, best, atol=slack)
+
+
+def test_the_apex_of_a_cone_whose_projection_is_undefined_there():
+    def onto_cone(v):
+        height, radius = v[0], jnp.linalg.norm(v[1:])
+        side = jnp.maximum(radius + height, 0) / 2 * jnp.append(1, v[1:] / radius)
+        return jnp.where(radius < height, v, side)
+
+    cone = prox.projection(onto_cone)
+    r = jaxgd.minimize(lambda x: x @ np.array([3, 1, 0.5]), [2, 1, 0.3], prox=cone)
+    assert r.success
+    assert_allclose(r.x, 0)

@@ -100,7 +100,7 @@ class Method:
         return None
 
     def evaluate(self, task: Task, x: Array) -> Point:
-        return task.objective.evaluate(x)
+        return task.objective.trial(x)
 
     def accepts(self, task: Task, state: Any, step: Step, scales: Scales) -> Array:
         """Whether to move to the trial, if it is finite."""

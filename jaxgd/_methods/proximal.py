@@ -114,6 +114,10 @@ def _is_short(task: Task, step: Array, scales: Scales) -> Array:
 def _landing(task: Task, target: Array, rates: Array | float) -> Array:
     """The prox. A projection from afar is rounded off the set, so it is repeated from nearer."""
 
+    def is_far(ray: tuple[Array, Array]) -> Array:
+        size, distance = map(length, ray)
+        return (distance > 4 * size) & (size > 0)
+
     def nearer(ray: tuple[Array, Array]) -> tuple[Array, Array]:
         x, out = ray
         # In one leap, the correction would lift entries off their exact zeros.
@@ -122,9 +126,7 @@ def _landing(task: Task, target: Array, rates: Array | float) -> Array:
 
     x = task.feasible(target, rates)
     if task.settings.is_constrained:
-        x, _ = lax.while_loop(
-            lambda ray: length(ray[1]) > 4 * length(ray[0]), nearer, (x, target - x)
-        )
+        x, _ = lax.while_loop(is_far, nearer, (x, target - x))
     return x
 
 
