@@ -140,7 +140,7 @@ def convergence(
         highest_start = np.fmax.reduce([curve[0] - lowest for curve in curves if len(curve)])
         ceiling = 1e3 * highest_start if highest_start > 0 else 1e12 * np.nanmin(drawn)
         if np.nanmax(drawn) > ceiling:  # a run that diverged would flatten the others
-            ax.set_ylim(np.nanmin(drawn) / 10, ceiling)
+            ax.set_ylim(np.nanmin(drawn) / 10, float(ceiling))
     ax.xaxis.get_major_locator().set_params(integer=True)  # type: ignore[call-arg]
     return _finish(
         ax,
