@@ -59,9 +59,9 @@ def covariance(
         raise TypeError(f"r must be the Result of a minimisation, not {type(r).__name__}")
     if jnp.ndim(r.status):
         raise ValueError("r is a batch of results: call covariance inside the mapped function")
-    if not r.constrained:
-        prox = None
-    elif not (isinstance(prox, Prox) and prox.is_projection):
+    if isinstance(prox, Prox) and not (r.constrained and prox.is_projection):
+        prox = None  # a box's walls are in `r.at_bound`
+    if r.constrained and prox is None:
         raise ValueError("r was found under a projection, which shapes its errors: pass it as prox")
 
     def build(precision: Precision) -> tuple[Any, Parameters]:

@@ -209,3 +209,8 @@ def test_a_wall_is_found_in_large_units():
     bounded = fit(decay, t, y, [9e6, 0.003], bounds=(0, upper))
     assert f.at_bound.tolist() == [True, False]
     assert_allclose(f.stderr, bounded.stderr, rtol=1e-4)
+
+
+def test_covariance_refuses_what_is_not_a_prox():
+    with pytest.raises(TypeError, match="prox must come from"):
+        jaxgd.covariance(jnp.cosh, jaxgd.minimize(jnp.cosh, 1.0), prox=abs)
